@@ -1,0 +1,1 @@
+"""Export and run Hugging Face language models."""

@@ -1,0 +1,148 @@
+"""Any transformers causal language model as `forward(tokens, position) -> last token's logits`.
+
+The model runs without a cache or mask of its own. Its layers call the attention function that is
+registered here, which is all that has to be known about an architecture.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+from torch.nn import functional
+from transformers import AttentionInterface, DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from anodize.llm.cache import FloatCache, Layout, QuantizedCache
+from anodize.llm.errors import InputError
+
+_ATTENTION = "anodize"
+
+# From a layer's index and its new keys and values to all its keys and values, and their mask.
+Remember = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+class Decoder(nn.Module):
+    """`model` with caches for `context` positions, taking up to `chunk` tokens in a call.
+
+    `position` is where the first token goes. Whatever the caches hold beyond the last token is
+    masked, so position 0 starts a new conversation.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, context: int, chunk: int, cache_bits: int | None = None
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.chunk = chunk
+        self.layouts = [Layout.plan(context, chunk, window) for window in windows(model)]
+        self.keys = nn.ModuleList()
+        self.values = nn.ModuleList()
+        for layout, examples in zip(self.layouts, _example_keys_and_values(model), strict=True):
+            for caches, example in zip((self.keys, self.values), examples, strict=True):
+                _, heads, _, size = example.shape
+                if cache_bits is None:
+                    caches.append(FloatCache(heads, layout.slots, size, example.dtype))
+                else:
+                    caches.append(
+                        QuantizedCache(heads, layout.slots, size, example.dtype, cache_bits)
+                    )
+
+    def forward(self, tokens: Tensor, position: Tensor) -> Tensor:
+        positions = position + torch.arange(tokens.shape[1])
+        places = {layout: layout.locate(positions) for layout in dict.fromkeys(self.layouts)}
+
+        def remember(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            slots, mask = places[self.layouts[layer]]
+            return self.keys[layer](slots, key), self.values[layer](slots, value), mask
+
+        return _last_logits(self.model, tokens, positions, remember)
+
+    def export(self) -> ExportedProgram:
+        # An example of one token would fix the length at one.
+        tokens = torch.zeros(1, min(self.chunk, 2), dtype=torch.int64)
+        length = {1: Dim("tokens", min=1, max=self.chunk)} if self.chunk > 1 else None
+        with torch.no_grad():
+            return torch.export.export(
+                self, (tokens, torch.zeros(1, dtype=torch.int64)), dynamic_shapes=(length, None)
+            )
+
+
+def windows(model: PreTrainedModel) -> list[int | None]:
+    """How many positions each layer sees, or None where it sees them all."""
+    layers = DynamicCache(config=model.config).layers
+    for index, layer in enumerate(layers):
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            raise InputError(
+                f"layer {index} of {type(model).__name__} keeps its state in a "
+                f"{type(layer).__name__}; only full and sliding-window attention can be exported"
+            )
+    return [getattr(layer, "sliding_window", None) for layer in layers]
+
+
+def _example_keys_and_values(model: PreTrainedModel) -> list[tuple[Tensor, Tensor]]:
+    """Each layer's key and value for one token. Configurations name their sizes in many ways."""
+    seen: list[tuple[Tensor, Tensor]] = []
+
+    def record(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        seen.append((key, value))
+        return key, value, torch.ones(1, 1, dtype=torch.bool)
+
+    tokens = torch.zeros(1, 1, dtype=torch.int64)
+    with torch.no_grad():
+        _last_logits(model, tokens, tokens[0], record)
+    return seen
+
+
+def _last_logits(
+    model: PreTrainedModel, tokens: Tensor, positions: Tensor, remember: Remember
+) -> Tensor:
+    with _our_attention(model):
+        output = model(
+            input_ids=tokens,
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=1,
+            remember=remember,
+        )
+    return output.logits[:, -1]
+
+
+@contextmanager
+def _our_attention(model: PreTrainedModel) -> Iterator[None]:
+    original = model.config._attn_implementation
+    model.config._attn_implementation = _ATTENTION
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = original
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    remember: Remember,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    keys, values, mask = remember(module.layer_idx, key, value)
+    if softcap is None:
+        output = functional.scaled_dot_product_attention(
+            query, keys, values, mask, scale=scaling, enable_gqa=True
+        )
+    else:
+        grouped = query.float().unflatten(1, (keys.shape[1], -1))
+        scores = grouped @ keys.float().unsqueeze(2).mT * (scaling or query.shape[-1] ** -0.5)
+        scores = torch.where(mask, softcap * torch.tanh(scores / softcap), -torch.inf)
+        output = (scores.softmax(-1).to(values.dtype) @ values.unsqueeze(2)).flatten(1, 2)
+    return output.transpose(1, 2), None
+
+
+AttentionInterface.register(_ATTENTION, _attend)

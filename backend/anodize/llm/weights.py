@@ -1,0 +1,102 @@
+"""A model's weight matrices: finding them, and swapping them for packed ones in place."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from anodize import bitstream
+from anodize.ops.dequantize import dequantize
+
+
+@dataclass(frozen=True)
+class Format:
+    """How one matrix is stored: `bits` a weight, and a scale and an offset for each group."""
+
+    bits: int
+    group: int
+
+    def size(self, rows: int, columns: int, dtype: torch.dtype) -> int:
+        parameters = 2 * dtype.itemsize * (columns // self.group)
+        return rows * (bitstream.row_bytes(columns, self.bits) + parameters)
+
+
+class PackedWeight(nn.Module):
+    codes: Tensor
+    scales: Tensor
+    offsets: Tensor
+
+    def __init__(self, format: Format, codes: Tensor, scales: Tensor, offsets: Tensor) -> None:
+        super().__init__()
+        self.format = format
+        self.register_buffer("codes", codes)
+        self.register_buffer("scales", scales)
+        self.register_buffer("offsets", offsets)
+
+    def forward(self) -> Tensor:
+        bits, group = self.format.bits, self.format.group
+        columns = self.scales.shape[1] * group
+        return dequantize(self.codes, bits, group, columns, self.scales, self.offsets)
+
+
+@dataclass(eq=False)
+class Matrix:
+    """One [rows, columns] weight, and the linear and embedding layers that share it."""
+
+    name: str
+    layers: list[nn.Module]
+    rows: int
+    columns: int
+
+    @property
+    def weight(self) -> Tensor:
+        return self.layers[0].weight  # type: ignore[return-value]
+
+    def replace(self, packed: PackedWeight) -> None:
+        """Frees the float weight. Each layer keeps its own `forward`, which may scale or shift."""
+        for layer in self.layers:
+            del layer.weight
+            layer.__class__ = type(type(layer).__name__, (_ReadsPackedWeight, type(layer)), {})
+            # Kept from nn.Module's registry, or a tied weight would be exported under two names.
+            layer.__dict__["packed"] = packed
+        self.layers[0].register_module("quantized", packed)
+
+
+class _ReadsPackedWeight:
+    packed: PackedWeight
+
+    @property
+    def weight(self) -> Tensor:
+        return self.packed()
+
+
+def matrices(model: nn.Module) -> list[Matrix]:
+    """The float weights of the model's linear and embedding layers, each tied weight once."""
+    found: dict[int, Matrix] = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear | nn.Embedding) and "weight" in layer._parameters:
+            matrix = found.setdefault(id(layer.weight), Matrix(name, [], *layer.weight.shape))
+            matrix.layers.append(layer)
+    return list(found.values())
+
+
+def use_plain_linear(model: PreTrainedModel) -> None:
+    """Replaces transformers' `Conv1D`, a linear layer with a transposed weight, by `nn.Linear`."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, Conv1D):
+            linear = nn.Linear(layer.nx, layer.nf, device="meta")
+            linear.weight = nn.Parameter(layer.weight.T, requires_grad=False)
+            linear.bias = layer.bias
+            model.set_submodule(name, linear)
+
+
+def cast_parameters(model: nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `model.to`, leaves buffers alone: RoPE's frequencies need all of float32's digits.
+
+    Always copies, since one parameter left in a mapped checkpoint keeps the whole file resident.
+    """
+    for parameter in model.parameters():
+        parameter.requires_grad_(False)
+        parameter.data = parameter.data.to(dtype, copy=True, memory_format=torch.contiguous_format)
