@@ -1,0 +1,72 @@
+# `make demo` and `make test` set up all that they need. With VENV=<path>, that environment is used
+# as it is, and nothing is installed.
+VENV ?= .venv
+PYTHON ?= python3
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export PYTHONPATH := $(CURDIR)/backend
+# Test processes share the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+FORMATTED = $(shell find runtime simulator metal tests benchmarks -type f \
+	\( -name '*.cpp' -o -name '*.h' -o -name '*.metal' \) 2>/dev/null)
+
+ifeq ($(VENV),.venv)
+SETUP := .venv/.ready
+BENCH_SETUP := .venv/.ready-for-bench
+endif
+
+# g++ brings the C++ library and the linker. clang-19 is for the tests that need sanitizers.
+DEBIAN_PACKAGES := g++ python3-venv flatbuffers-compiler libflatbuffers-dev libxxhash-dev \
+	libseccomp-dev libboost-context-dev clang-19 libclang-rt-19-dev
+HOMEBREW_PACKAGES := flatbuffers xxhash
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: build demo test test-all lint bench bench-smoke clean
+
+build: $(SETUP)
+	@$(BIN)/cmake -DPython_EXECUTABLE=$(BIN)/python -P cmake/BuildInPlace.cmake
+
+demo: build
+	$(BIN)/anodize export HuggingFaceTB/SmolLM2-135M-Instruct -o build/smollm2.pte --bits 4
+	$(BIN)/anodize generate build/smollm2.pte "What is the capital of France?"
+
+test: lint
+	$(PYTEST) -m "not slow"
+
+test-all: lint
+	$(PYTEST)
+
+lint: build
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@echo clang-format --dry-run --Werror ...
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+
+bench: build $(BENCH_SETUP)
+	$(BIN)/python -m benchmarks
+
+bench-smoke: build $(BENCH_SETUP)
+	$(BIN)/python -m benchmarks --smoke
+
+clean:
+	rm -rf build backend/anodize/_native backend/anodize/payload/schema.py
+
+# The editable install only puts backend/ on the path and adds the command: `build` does the rest.
+.venv/.ready: pyproject.toml Makefile
+ifeq ($(shell uname),Darwin)
+	brew install $(HOMEBREW_PACKAGES)
+else
+	dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1 || { $(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(DEBIAN_PACKAGES); }
+endif
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	test -x $(BIN)/uv || $(BIN)/pip install uv
+	$(BIN)/uv pip install --python $(BIN)/python --editable '.[transformers,dev]' \
+		-Cwheel.cmake=false -Ceditable.mode=inplace
+	touch $@
+
+.venv/.ready-for-bench: .venv/.ready
+	$(BIN)/uv pip install --python $(BIN)/python --requirements pyproject.toml --extra bench
+	touch $@

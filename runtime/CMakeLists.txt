@@ -1,0 +1,42 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(anodize_objects OBJECT ${sources})
+target_include_directories(anodize_objects PUBLIC include)
+target_link_libraries(anodize_objects PUBLIC executorch::runtime metal_cpp anodize_schema)
+target_compile_options(anodize_objects PRIVATE -fno-exceptions -ffunction-sections -Wall -Wextra)
+set_target_properties(anodize_objects PROPERTIES CXX_VISIBILITY_PRESET hidden
+                                                 VISIBILITY_INLINES_HIDDEN ON)
+
+add_library(anodize SHARED)
+target_include_directories(anodize PUBLIC include)
+target_link_libraries(anodize PUBLIC executorch::runtime PRIVATE anodize_objects)
+# Hidden visibility still lets out the standard library's templates.
+if(APPLE)
+  target_link_options(anodize PRIVATE "LINKER:-dead_strip,-exported_symbol,_anodize_*")
+else()
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: anodize_*; local: *; };\n")
+  target_link_options(anodize PRIVATE
+    "LINKER:--gc-sections,--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map")
+endif()
+
+file(GLOB runner_sources CONFIGURE_DEPENDS runner/*.cpp)
+add_executable(anodize_runner ${runner_sources})
+target_link_libraries(anodize_runner PRIVATE anodize anodize_schema executorch::kernels_optimized)
+target_compile_options(anodize_runner PRIVATE -Wall -Wextra)
+if(NOT APPLE)
+  # Nothing refers to ExecuTorch's kernels: they register themselves when loaded.
+  target_link_options(anodize_runner PRIVATE "LINKER:--no-as-needed")
+endif()
+
+# An installed package uses the libraries of the executorch package beside it. A checkout has no
+# such neighbour, so it gets copies, which only the runner loads.
+if(SKBUILD)
+  set(executorch_libraries "../../executorch/lib")
+else()
+  set(executorch_libraries "executorch")
+  install(IMPORTED_RUNTIME_ARTIFACTS executorch::runtime executorch::kernels_optimized
+          executorch::threadpool LIBRARY DESTINATION "${ANODIZE_NATIVE_DIR}/executorch")
+endif()
+set_property(TARGET anodize anodize_runner APPEND PROPERTY INSTALL_RPATH
+             "${origin}/${executorch_libraries}")
+install(TARGETS anodize anodize_runner LIBRARY DESTINATION "${ANODIZE_NATIVE_DIR}"
+                                       RUNTIME DESTINATION "${ANODIZE_NATIVE_DIR}")

@@ -1,0 +1,14 @@
+// Holds a call's inputs and outputs against what the program states about them.
+#pragma once
+
+#include "expressions.h"
+
+namespace anodize {
+
+// Checks all that the program asks of its inputs, and evaluates `values` for them.
+Error accept_inputs(const schema::Program& program, Arguments inputs, Expressions& values);
+
+// Gives each output tensor its sizes, and each other output its value.
+Error shape_outputs(const schema::Program& program, Arguments outputs, const Expressions& values);
+
+}  // namespace anodize

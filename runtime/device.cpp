@@ -1,0 +1,65 @@
+#include "device.h"
+
+#include <anodize/anodize.h>
+
+namespace anodize {
+namespace {
+
+constexpr size_t kPageBytes = 16 << 10;
+
+const Device* open_device() {
+  AutoreleasePool pool;
+  auto* device = new Device;
+  device->metal = MTL::CreateSystemDefaultDevice();
+  if (device->metal) {
+    device->name = device->metal->name()->utf8String();
+    device->max_buffer_length = device->metal->maxBufferLength();
+  }
+  return device;
+}
+
+}  // namespace
+
+const char* describe(const NS::Error* error) {
+  return error ? error->localizedDescription()->utf8String() : "Metal gave no reason";
+}
+
+const Device& Device::get() {
+  static const Device* device = open_device();
+  return *device;
+}
+
+Error Buffer::reserve(uint64_t length, const char* name) {
+  if (length <= length_) {
+    return Error::Ok;
+  }
+  const Device& device = Device::get();
+  REQUIRE(length <= device.max_buffer_length, DelegateMemoryAllocationFailed,
+          "\"%s\" needs a buffer of %" PRIu64 " bytes, and %s allows %zu", name, length,
+          device.name.c_str(), device.max_buffer_length);
+  const size_t padded = (length + kAlignment - 1) / kAlignment * kAlignment;
+  auto grown = NS::TransferPtr(device.metal->newBuffer(padded, MTL::ResourceStorageModeShared));
+  REQUIRE(grown, DelegateMemoryAllocationFailed, "the GPU has no memory for \"%s\" (%zu bytes)",
+          name, padded);
+  metal_ = std::move(grown);
+  length_ = padded;
+  return Error::Ok;
+}
+
+bool Buffer::wrap(std::span<const uint8_t> bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(bytes.data());
+  if (bytes.empty() || address % kPageBytes != 0 || bytes.size() % kPageBytes != 0) {
+    return false;
+  }
+  metal_ = NS::TransferPtr(Device::get().metal->newBuffer(bytes.data(), bytes.size(),
+                                                          MTL::ResourceStorageModeShared, nullptr));
+  length_ = metal_ ? bytes.size() : 0;
+  return length_ != 0;
+}
+
+}  // namespace anodize
+
+const char* anodize_device_name() {
+  const auto& device = anodize::Device::get();
+  return device.metal ? device.name.c_str() : nullptr;
+}

@@ -1,0 +1,50 @@
+// The GPU, and memory that it shares with the host.
+#pragma once
+
+#include <Metal/Metal.hpp>
+#include <span>
+#include <string>
+
+#include "errors.h"
+
+namespace anodize {
+
+// Metal's convenience objects pile up until a pool is drained, and an app's thread may have none.
+// So every entry point, and every thread that we start, holds one of these.
+class AutoreleasePool {
+  NS::SharedPtr<NS::AutoreleasePool> pool_ = NS::TransferPtr(NS::AutoreleasePool::alloc()->init());
+};
+
+// What Metal said about a failure.
+const char* describe(const NS::Error* error);
+
+struct Device {
+  // Never destroyed, since models may still be loaded when the process exits.
+  static const Device& get();
+
+  MTL::Device* metal = nullptr;  // null when the machine has no GPU
+  std::string name;
+  size_t max_buffer_length = 0;
+};
+
+class Buffer {
+ public:
+  // Binding offsets are multiples of this, and so are buffers' lengths.
+  static constexpr size_t kAlignment = 16;
+
+  // Makes room for `length` bytes. A buffer that has to grow starts again as zeros.
+  Error reserve(uint64_t length, const char* name);
+
+  // Uses `bytes` in place, if Metal allows. They must outlive the buffer.
+  bool wrap(std::span<const uint8_t> bytes);
+
+  MTL::Buffer* metal() const { return metal_.get(); }
+  uint8_t* data() const { return static_cast<uint8_t*>(metal_->contents()); }
+  size_t length() const { return length_; }
+
+ private:
+  NS::SharedPtr<MTL::Buffer> metal_;
+  size_t length_ = 0;
+};
+
+}  // namespace anodize

@@ -1,0 +1,134 @@
+#include "loaded_program.h"
+
+#include "data_maps.h"
+
+namespace anodize {
+namespace {
+
+using executorch::runtime::NamedDataMap;
+
+struct Registry {
+  // Never destroyed, since models may still be loaded when the process exits.
+  static Registry& get() {
+    static auto* registry = new Registry;
+    return *registry;
+  }
+
+  std::mutex mutex;
+  std::map<const NamedDataMap*, std::weak_ptr<LoadedProgram>> programs;
+};
+
+}  // namespace
+
+std::shared_ptr<LoadedProgram> LoadedProgram::of(const Context& context) {
+  const DataMaps maps = separate(context.get_named_data_map());
+  // A .pte with no named data of its own has no state, so its .ptd can stand for it.
+  const NamedDataMap* identity = maps.own ? maps.own : maps.external;
+  if (!identity) {
+    return std::make_shared<LoadedProgram>();
+  }
+  Registry& registry = Registry::get();
+  std::lock_guard lock(registry.mutex);
+  std::erase_if(registry.programs, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<LoadedProgram> program = registry.programs[identity].lock();
+  if (!program) {
+    program = std::make_shared<LoadedProgram>();
+    registry.programs[identity] = program;
+  }
+  return program;
+}
+
+Error LoadedProgram::reset_states(std::string_view name) {
+  Registry& registry = Registry::get();
+  std::lock_guard registry_lock(registry.mutex);
+  bool found = false;
+  for (const auto& entry : registry.programs) {
+    if (const std::shared_ptr<LoadedProgram> program = entry.second.lock()) {
+      std::lock_guard lock(program->mutex);
+      if (!name.empty() && program->name == name) {
+        found = true;
+        program->reset_states();
+      }
+    }
+  }
+  REQUIRE(found, NotFound, "no program was loaded with the name \"%.*s\"",
+          static_cast<int>(name.size()), name.data());
+  return Error::Ok;
+}
+
+void LoadedProgram::reset_states() {
+  for (const auto& entry : states_) {
+    if (const std::shared_ptr<State> state = entry.second.lock()) {
+      state->reset();
+    }
+  }
+}
+
+Result<Storage> LoadedProgram::storage_for(const schema::Program& program, Context& context,
+                                           bool verify_weights) {
+  Storage storage;
+  if (program.states()->size() > 0) {
+    REQUIRE(separate(context.get_named_data_map()).own, InvalidProgram,
+            "a .pte with state needs named data of its own, to tell one load from another");
+    storage.claim = ET_UNWRAP(claim_method(context));
+  }
+  for (const schema::Chunk* chunk : *program.chunks()) {
+    storage.chunks.push_back(ET_UNWRAP(weights_for(*chunk, context, verify_weights)));
+  }
+  for (const schema::State* state : *program.states()) {
+    storage.states.push_back(ET_UNWRAP(state_for(*state, storage)));
+  }
+  return storage;
+}
+
+Result<std::shared_ptr<Weights>> LoadedProgram::weights_for(const schema::Chunk& chunk,
+                                                            const Context& context, bool verify) {
+  const std::string key = chunk.key()->str();
+  const NamedDataMap* map = context.get_named_data_map();
+  auto& shared = chunks_[{separate(map).external, key, chunk.length(), chunk.checksum()}];
+  if (std::shared_ptr<Weights> weights = shared.lock()) {
+    return weights;
+  }
+  auto bytes = map ? map->get_data(key) : Error::NotFound;
+  REQUIRE(bytes.error() != Error::NotFound, InvalidExternalData,
+          "the weights \"%s\" are missing: is the model's own .ptd file loaded with it?",
+          key.c_str());
+  REQUIRE(bytes.ok(), InvalidExternalData, "the weights \"%s\" cannot be read (%s)", key.c_str(),
+          executorch::runtime::to_string(bytes.error()));
+  std::shared_ptr<Weights> weights = ET_UNWRAP(Weights::load(chunk, std::move(*bytes), verify));
+  shared = weights;
+  return weights;
+}
+
+Result<std::shared_ptr<State>> LoadedProgram::state_for(const schema::State& description,
+                                                        const Storage& storage) {
+  auto& shared = states_[description.name()->str()];
+  std::shared_ptr<State> state = shared.lock();
+  if (!state) {
+    const int chunk = description.initial_chunk();
+    state = ET_UNWRAP(State::load(description, chunk < 0 ? nullptr : storage.chunks[chunk]));
+    shared = state;
+  }
+  REQUIRE(state->length == description.length(), InvalidProgram,
+          "the state \"%s\" has %" PRIu64 " bytes in one method and %" PRIu64 " in another",
+          state->name.c_str(), state->length, description.length());
+  return state;
+}
+
+// Two Modules can be made from one Program, and expect to be independent. They would share states
+// here, so the second is refused. A method's own partitions all have its allocator.
+Result<std::shared_ptr<const void*>> LoadedProgram::claim_method(Context& context) {
+  const char* method = context.get_method_name() ? context.get_method_name() : "";
+  std::shared_ptr<const void*> claim = method_allocators_[method].lock();
+  if (!claim) {
+    claim = std::make_shared<const void*>(context.get_runtime_allocator());
+    method_allocators_[method] = claim;
+  }
+  REQUIRE(*claim == context.get_runtime_allocator(), InvalidState,
+          "\"%s\" is already loaded from this Program, and the two would share their state: load "
+          "the program again for a second instance",
+          method);
+  return claim;
+}
+
+}  // namespace anodize

@@ -1,0 +1,49 @@
+// What the delegates of one loaded .pte have in common: weights, states, and a lock.
+#pragma once
+
+#include <executorch/runtime/backend/backend_init_context.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <tuple>
+
+#include "storage.h"
+
+namespace anodize {
+
+class LoadedProgram {
+ public:
+  using Context = executorch::runtime::BackendInitContext;
+
+  // The one that the method being loaded belongs to. It lives as long as any of its delegates.
+  static std::shared_ptr<LoadedProgram> of(const Context& context);
+
+  // Puts the states of the programs that were loaded under `name` back to their first values.
+  static Error reset_states(std::string_view name);
+
+  // The program's chunks and states, loading those that no other delegate holds.
+  Result<Storage> storage_for(const schema::Program& program, Context& context,
+                              bool verify_weights);
+
+  // Guards all of this object, and the contents of its states.
+  std::mutex mutex;
+  std::string name;
+
+ private:
+  void reset_states();
+  Result<std::shared_ptr<Weights>> weights_for(const schema::Chunk& chunk, const Context& context,
+                                               bool verify);
+  Result<std::shared_ptr<State>> state_for(const schema::State& description,
+                                           const Storage& storage);
+  Result<std::shared_ptr<const void*>> claim_method(Context& context);
+
+  // By .ptd, key, length and checksum.
+  std::map<std::tuple<const void*, std::string, uint64_t, uint64_t>, std::weak_ptr<Weights>>
+      chunks_;
+  std::map<std::string, std::weak_ptr<State>> states_;
+  std::map<std::string, std::weak_ptr<const void*>> method_allocators_;  // by method
+};
+
+}  // namespace anodize

@@ -1,0 +1,131 @@
+#include "queue.h"
+
+namespace anodize {
+namespace {
+
+// The first command buffer is short, so that the GPU works while the rest is encoded.
+constexpr size_t kFirstBatchLaunches = 16;
+constexpr size_t kBatchLaunches = 64;
+// The system ends a command buffer that runs for too long. The runtime knows no operator, so bytes
+// and threads stand in for time.
+constexpr double kBatchBytes = 256 << 20;
+constexpr double kBatchThreads = 64 << 20;
+
+// The leading launches that belong in one command buffer: at least one.
+std::span<const Launch> next_batch(std::span<const Launch> launches, size_t max_launches) {
+  double bytes = 0;
+  double threads = 0;
+  size_t count = 0;
+  for (const Launch& launch : launches.first(std::min(launches.size(), max_launches))) {
+    const MTL::Size& grid = launch.threadgroups;
+    bytes += launch.bound_bytes;
+    threads += static_cast<double>(launch.threads) * grid.width * grid.height * grid.depth;
+    if (count > 0 && (bytes > kBatchBytes || threads > kBatchThreads)) {
+      break;
+    }
+    ++count;
+  }
+  return launches.first(count);
+}
+
+void encode(const Launch& launch, MTL::ComputeCommandEncoder* encoder) {
+  const size_t slots = launch.buffers.size();
+  encoder->setComputePipelineState(launch.pipeline);
+  if (slots > 0) {
+    encoder->setBuffers(launch.buffers.data(), launch.offsets.data(), NS::Range(0, slots));
+  }
+  if (!launch.parameters.empty()) {
+    encoder->setBytes(launch.parameters.data(), launch.parameters.size_bytes(), slots);
+  }
+  encoder->dispatchThreadgroups(launch.threadgroups, MTL::Size(launch.threads, 1, 1));
+}
+
+Error report(const NS::Error* error) {
+  const char* reason = describe(error);
+  switch (error ? error->code() : 0) {
+    case MTL::CommandBufferErrorTimeout:
+      return fail(Error::OutOfResources, "the system stopped GPU work that took too long: %s",
+                  reason);
+    case MTL::CommandBufferErrorOutOfMemory:
+      return fail(Error::MemoryAllocationFailed, "the GPU ran out of memory: %s", reason);
+    case MTL::CommandBufferErrorNotPermitted:
+    case MTL::CommandBufferErrorAccessRevoked:
+      return fail(Error::AccessFailed,
+                  "the GPU is not available to this app, as when it is in the background: %s",
+                  reason);
+    default:
+      return fail(Error::Internal, "the GPU failed: %s", reason);
+  }
+}
+
+}  // namespace
+
+AnodizeTotals& totals() {
+  thread_local AnodizeTotals totals;
+  return totals;
+}
+
+Error Queue::load(size_t max_launches) {
+  metal_ = NS::TransferPtr(Device::get().metal->newCommandQueue());
+  REQUIRE(metal_, DelegateMemoryAllocationFailed, "the GPU has no memory for a command queue");
+  in_flight_.reserve(max_launches);
+  return Error::Ok;
+}
+
+Error Queue::run(std::span<const Launch> launches) {
+  Error committed = Error::Ok;
+  while (committed == Error::Ok && !launches.empty()) {
+    const auto batch =
+        next_batch(launches, in_flight_.empty() ? kFirstBatchLaunches : kBatchLaunches);
+    committed = commit(batch);
+    launches = launches.subspan(batch.size());
+  }
+  TRY(wait());
+  return committed;
+}
+
+Error Queue::run_timed(std::span<Launch> launches) {
+  for (Launch& launch : launches) {
+    const double before = totals().gpu_seconds;
+    TRY(run({&launch, 1}));
+    launch.gpu_seconds = totals().gpu_seconds - before;
+  }
+  return Error::Ok;
+}
+
+Error Queue::commit(std::span<const Launch> launches) {
+  Stopwatch stopwatch(totals().encode_seconds);
+  MTL::CommandBuffer* commands = metal_->commandBuffer();
+  MTL::ComputeCommandEncoder* encoder = commands ? commands->computeCommandEncoder() : nullptr;
+  REQUIRE(encoder, DelegateMemoryAllocationFailed, "the GPU has no memory for a command buffer");
+  for (const Launch& launch : launches) {
+    encode(launch, encoder);
+  }
+  encoder->endEncoding();
+  commands->commit();
+  in_flight_.push_back(commands);
+  totals().dispatches += launches.size();
+  totals().command_buffers += 1;
+  return Error::Ok;
+}
+
+Error Queue::wait() {
+  // Last first, so that the thread sleeps only once.
+  MTL::CommandBuffer* first_failed = nullptr;
+  for (; !in_flight_.empty(); in_flight_.pop_back()) {
+    MTL::CommandBuffer* commands = in_flight_.back();
+    commands->waitUntilCompleted();
+    if (commands->status() == MTL::CommandBufferStatusCompleted) {
+      totals().gpu_seconds += commands->GPUEndTime() - commands->GPUStartTime();
+    } else {
+      first_failed = commands;
+    }
+  }
+  return first_failed ? report(first_failed->error()) : Error::Ok;
+}
+
+}  // namespace anodize
+
+AnodizeTotals anodize_totals() {
+  return anodize::totals();
+}

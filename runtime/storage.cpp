@@ -1,0 +1,81 @@
+#include "storage.h"
+
+#include <xxhash.h>
+
+#include <cstring>
+
+namespace anodize {
+
+Result<std::shared_ptr<Weights>> Weights::load(const schema::Chunk& chunk,
+                                               executorch::runtime::FreeableBuffer bytes,
+                                               bool verify_checksum) {
+  const char* key = chunk.key()->c_str();
+  const std::span data(static_cast<const uint8_t*>(bytes.data()), bytes.size());
+  REQUIRE(data.size() == chunk.length(), InvalidExternalData,
+          "the weights \"%s\" have %zu bytes, and the program was exported with %" PRIu64, key,
+          data.size(), chunk.length());
+  REQUIRE(!verify_checksum || XXH3_64bits(data.data(), data.size()) == chunk.checksum(),
+          InvalidExternalData,
+          "the weights \"%s\" are damaged, or come from another export: their checksum does not "
+          "match",
+          key);
+
+  auto weights = std::make_shared<Weights>(key, std::move(bytes));
+  if (!weights->is_split() && !weights->whole_.wrap(data)) {
+    TRY(weights->copy_range(0, data.size(), weights->whole_));
+    weights->bytes_.Free();
+  }
+  return weights;
+}
+
+Result<Window> Weights::window(uint64_t offset, uint64_t length) {
+  REQUIRE(offset <= length_ && length <= length_ - offset, InvalidProgram,
+          "the program reads past the end of the weights \"%s\"", key_.c_str());
+  if (!is_split()) {
+    return whole();
+  }
+  Buffer& range = ranges_[{offset, length}];
+  if (!range.metal()) {
+    TRY(copy_range(offset, length, range));
+  }
+  return Window{&range, offset};
+}
+
+Error Weights::copy_range(uint64_t offset, uint64_t length, Buffer& buffer) const {
+  TRY(buffer.reserve(length, key_.c_str()));
+  if (length > 0) {
+    std::memcpy(buffer.data(), static_cast<const uint8_t*>(bytes_.data()) + offset, length);
+  }
+  return Error::Ok;
+}
+
+Result<std::shared_ptr<State>> State::load(const schema::State& description,
+                                           std::shared_ptr<Weights> initial) {
+  auto state = std::make_shared<State>();
+  state->name = description.name()->str();
+  state->length = description.length();
+  // Metal clears a new buffer, and untouched pages of a long cache cost nothing.
+  TRY(state->buffer.reserve(state->length, state->name.c_str()));
+  if (initial) {
+    const Window window = ET_UNWRAP(initial->window(description.initial_offset(), state->length));
+    state->initial_ = std::move(initial);
+    state->initial_buffer_ = window.buffer;
+    state->initial_offset_ = description.initial_offset() - window.origin;
+    state->reset();
+  }
+  return state;
+}
+
+void State::reset() {
+  is_spoiled = false;
+  if (length == 0) {
+    return;
+  }
+  if (initial_buffer_) {
+    std::memcpy(buffer.data(), initial_buffer_->data() + initial_offset_, length);
+  } else {
+    std::memset(buffer.data(), 0, length);
+  }
+}
+
+}  // namespace anodize

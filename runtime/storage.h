@@ -1,0 +1,74 @@
+// Memory that outlives a call, and that the methods of one loaded program share.
+#pragma once
+
+#include <executorch/runtime/core/freeable_buffer.h>
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "device.h"
+#include "payload.h"
+
+namespace anodize {
+
+// A buffer that holds a region's bytes from `origin` onward.
+struct Window {
+  const Buffer* buffer;
+  uint64_t origin = 0;
+};
+
+// One chunk of weights.
+class Weights {
+ public:
+  static Result<std::shared_ptr<Weights>> load(const schema::Chunk& chunk,
+                                               executorch::runtime::FreeableBuffer bytes,
+                                               bool verify_checksum);
+
+  Weights(std::string key, executorch::runtime::FreeableBuffer bytes)
+      : key_(std::move(key)), length_(bytes.size()), bytes_(std::move(bytes)) {}
+
+  // A chunk is one buffer unless it is longer than the GPU allows. Then each range gets its own.
+  bool is_split() const { return length_ > Device::get().max_buffer_length; }
+  Result<Window> window(uint64_t offset, uint64_t length);
+  Window whole() const { return {&whole_}; }
+
+ private:
+  Error copy_range(uint64_t offset, uint64_t length, Buffer& buffer) const;
+
+  std::string key_;
+  uint64_t length_;
+  executorch::runtime::FreeableBuffer bytes_;  // ahead of the buffer that may wrap it
+  Buffer whole_;
+  std::map<std::pair<uint64_t, uint64_t>, Buffer> ranges_;
+};
+
+// A mutable buffer, such as a layer's cache of keys.
+class State {
+ public:
+  // `initial` is null for a state that starts as zeros.
+  static Result<std::shared_ptr<State>> load(const schema::State& description,
+                                             std::shared_ptr<Weights> initial);
+
+  void reset();
+
+  std::string name;
+  uint64_t length = 0;
+  Buffer buffer;
+  bool is_spoiled = false;  // a call that writes it failed part of the way through
+
+ private:
+  std::shared_ptr<Weights> initial_;
+  const Buffer* initial_buffer_ = nullptr;
+  uint64_t initial_offset_ = 0;
+};
+
+// In the order of the program's chunks and states.
+struct Storage {
+  std::vector<std::shared_ptr<Weights>> chunks;
+  std::vector<std::shared_ptr<State>> states;
+  std::shared_ptr<const void*> claim;  // on the states, for one instance of a method
+};
+
+}  // namespace anodize
