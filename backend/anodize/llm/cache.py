@@ -89,5 +89,13 @@ class QuantizedCache(nn.Module):
         return (levels * scales.unsqueeze(-1) + offsets.unsqueeze(-1)).flatten(-2)
 
 
+def make_cache(example: Tensor, slots: int, bits: int | None) -> nn.Module:
+    """A cache for keys or values like `example`, which is [1, heads, tokens, size]."""
+    _, heads, _, size = example.shape
+    if bits is None:
+        return FloatCache(heads, slots, size, example.dtype)
+    return QuantizedCache(heads, slots, size, example.dtype, bits)
+
+
 def _zeros(heads: int, slots: int, size: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(1, heads, slots, size, dtype=dtype)

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim, ExportedProgram
 from torch.nn import functional
 from transformers import AttentionInterface, DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from anodize.llm.cache import FloatCache, Layout, QuantizedCache
-from anodize.llm.errors import InputError
+from anodize.errors import InputError
+from anodize.llm.cache import Layout, make_cache
 
 _ATTENTION = "anodize"
 
@@ -37,18 +37,18 @@ class Decoder(nn.Module):
         super().__init__()
         self.model = model
         self.chunk = chunk
-        self.layouts = [Layout.plan(context, chunk, window) for window in windows(model)]
+        self.layouts = [Layout.plan(context, chunk, window) for window in _windows(model)]
+        examples = _example_keys_and_values(model)
+        if len(examples) != len(self.layouts):
+            raise InputError(
+                f"{type(model).__name__} does not use transformers' attention interface once in "
+                "each layer, so it cannot be given a cache"
+            )
         self.keys = nn.ModuleList()
         self.values = nn.ModuleList()
-        for layout, examples in zip(self.layouts, _example_keys_and_values(model), strict=True):
-            for caches, example in zip((self.keys, self.values), examples, strict=True):
-                _, heads, _, size = example.shape
-                if cache_bits is None:
-                    caches.append(FloatCache(heads, layout.slots, size, example.dtype))
-                else:
-                    caches.append(
-                        QuantizedCache(heads, layout.slots, size, example.dtype, cache_bits)
-                    )
+        for layout, (key, value) in zip(self.layouts, examples, strict=True):
+            self.keys.append(make_cache(key, layout.slots, cache_bits))
+            self.values.append(make_cache(value, layout.slots, cache_bits))
 
     def forward(self, tokens: Tensor, position: Tensor) -> Tensor:
         positions = position + torch.arange(tokens.shape[1])
@@ -70,15 +70,15 @@ class Decoder(nn.Module):
             )
 
 
-def windows(model: PreTrainedModel) -> list[int | None]:
+def _windows(model: PreTrainedModel) -> list[int | None]:
     """How many positions each layer sees, or None where it sees them all."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise InputError(
+            f"{type(model).__name__} has {min(others)} layers, and only full and sliding-window "
+            "attention can be exported"
+        )
     layers = DynamicCache(config=model.config).layers
-    for index, layer in enumerate(layers):
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            raise InputError(
-                f"layer {index} of {type(model).__name__} keeps its state in a "
-                f"{type(layer).__name__}; only full and sliding-window attention can be exported"
-            )
     return [getattr(layer, "sliding_window", None) for layer in layers]
 
 
@@ -90,8 +90,8 @@ def _example_keys_and_values(model: PreTrainedModel) -> list[tuple[Tensor, Tenso
         seen.append((key, value))
         return key, value, torch.ones(1, 1, dtype=torch.bool)
 
-    tokens = torch.zeros(1, 1, dtype=torch.int64)
-    with torch.no_grad():
+    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        tokens = torch.zeros(1, 1, dtype=torch.int64)
         _last_logits(model, tokens, tokens[0], record)
     return seen
 
@@ -99,7 +99,7 @@ def _example_keys_and_values(model: PreTrainedModel) -> list[tuple[Tensor, Tenso
 def _last_logits(
     model: PreTrainedModel, tokens: Tensor, positions: Tensor, remember: Remember
 ) -> Tensor:
-    with _our_attention(model):
+    with using_attention(model, _ATTENTION):
         output = model(
             input_ids=tokens,
             position_ids=positions[None],
@@ -111,9 +111,9 @@ def _last_logits(
 
 
 @contextmanager
-def _our_attention(model: PreTrainedModel) -> Iterator[None]:
+def using_attention(model: PreTrainedModel, implementation: str) -> Iterator[None]:
     original = model.config._attn_implementation
-    model.config._attn_implementation = _ATTENTION
+    model.config._attn_implementation = implementation
     try:
         yield
     finally:

@@ -18,10 +18,6 @@ class Format:
     bits: int
     group: int
 
-    def size(self, rows: int, columns: int, dtype: torch.dtype) -> int:
-        parameters = 2 * dtype.itemsize * (columns // self.group)
-        return rows * (bitstream.row_bytes(columns, self.bits) + parameters)
-
 
 class PackedWeight(nn.Module):
     codes: Tensor
@@ -53,6 +49,10 @@ class Matrix:
     @property
     def weight(self) -> Tensor:
         return self.layers[0].weight  # type: ignore[return-value]
+
+    def size(self, format: Format, dtype: torch.dtype) -> int:
+        parameters = 2 * dtype.itemsize * (self.columns // format.group)
+        return self.rows * (bitstream.row_bytes(self.columns, format.bits) + parameters)
 
     def replace(self, packed: PackedWeight) -> None:
         """Frees the float weight. Each layer keeps its own `forward`, which may scale or shift."""

@@ -1,1 +1,132 @@
-"""Low-bit weights."""
+"""Turns a causal language model's matrices into packed low-bit weights, in place."""
+
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from anodize.errors import InputError
+from anodize.llm.progress import Progress, silent
+from anodize.llm.quantization import allocation, calibration, sensitivity, sweep
+from anodize.llm.quantization.rounding import round_to_nearest
+from anodize.llm.weights import Format, Matrix, cast_parameters, matrices, use_plain_linear
+
+_GROUPS = (16, 32, 64, 128, 256)
+_DEFAULT_FORMAT = Format(bits=4, group=32)
+# Scales and offsets included. A little under that format's five, to leave room for the tokenizer.
+_DEFAULT_BITS_PER_WEIGHT = 4.9
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """With neither `bits` nor `size`, mixed widths in about the room of four-bit weights."""
+
+    # One width for every matrix.
+    bits: int | None = None
+    # Weights that share a scale and an offset: 32 with `bits`, or else chosen for each matrix.
+    group: int | None = None
+    # The most bytes that the result may take. Widths are chosen to fill them.
+    size: int | None = None
+    # False gives plain rounding to the nearest level, at four bits unless `bits` or `size` says.
+    calibrated: bool = True
+    # Text like the model's real input. Without it the model writes its own.
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.bits is not None and not 1 <= self.bits <= 8:
+            raise InputError(f"bits must be from 1 to 8, not {self.bits}")
+        if self.group is not None and self.group < 1:
+            raise InputError(f"a group must hold at least one weight, not {self.group}")
+        if self.bits is not None and self.size is not None:
+            raise InputError("give either bits or a size: a size is met by choosing the bits")
+        if self.text is not None and not self.calibrated and self.size is None:
+            raise InputError("plain rounding has no use for calibration text")
+
+    @property
+    def uniform_format(self) -> Format | None:
+        """The format of every matrix, or None if each gets its own."""
+        if self.bits is None and (self.calibrated or self.size is not None):
+            return None
+        return Format(self.bits or _DEFAULT_FORMAT.bits, self.group or _DEFAULT_FORMAT.group)
+
+
+def quantize(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: Quantization | None = None,
+    *,
+    dtype: torch.dtype = torch.float16,
+    progress: Progress = silent,
+    reserved: int = 0,
+) -> dict[str, Format]:
+    """Leaves `model` computing in `dtype`, and returns the format of each matrix by name.
+
+    `reserved` bytes of `settings.size` are kept for whatever is stored beside the parameters.
+    """
+    settings = settings or Quantization()
+    model.eval().requires_grad_(False)
+    use_plain_linear(model)
+    found = matrices(model)
+    if not found:
+        raise InputError("the model has no float matrices: it is already quantized")
+    uniform = settings.uniform_format
+    _check_group(found, uniform.group if uniform else settings.group)
+
+    if uniform and not settings.calibrated:
+        formats = dict.fromkeys(found, uniform)
+    else:
+        budget = _budget(model, found, settings, dtype, reserved)
+        if settings.text is None:
+            tokens = calibration.from_model(model, tokenizer, progress)
+        else:
+            tokens = calibration.from_text(model, tokenizer, settings.text)
+        sensitivities = sensitivity.measure(model, found, tokens, progress)
+        if uniform:
+            formats = dict.fromkeys(found, uniform)
+        else:
+            formats = allocation.allocate(sensitivities, budget, settings.group, dtype)
+
+    if settings.calibrated:
+        sweep.round_model(model, tokens, sensitivities, formats, dtype, progress)
+    else:
+        for done, (matrix, format) in enumerate(formats.items(), 1):
+            matrix.replace(round_to_nearest(matrix.weight, format, dtype))
+            progress("Rounding", done, len(formats))
+    cast_parameters(model, dtype)
+    return {matrix.name: formats[matrix] for matrix in found}
+
+
+def _check_group(found: list[Matrix], group: int | None) -> None:
+    if group is None:
+        return
+    for matrix in found:
+        if matrix.columns % group:
+            fitting = ", ".join(
+                str(size) for size in _GROUPS if all(each.columns % size == 0 for each in found)
+            )
+            raise InputError(
+                f"a group of {group} does not divide the {matrix.columns} columns of {matrix.name}"
+                + (f"; groups that fit this model: {fitting}" if fitting else "")
+            )
+    if group not in _GROUPS:
+        raise InputError(f"the group must be a power of two from 16 to 256, not {group}")
+
+
+def _budget(
+    model: PreTrainedModel,
+    found: list[Matrix],
+    settings: Quantization,
+    dtype: torch.dtype,
+    reserved: int,
+) -> int:
+    """The bytes that the matrices may take."""
+    weights = sum(matrix.rows * matrix.columns for matrix in found)
+    if settings.size is None:
+        return int(weights * _DEFAULT_BITS_PER_WEIGHT / 8)
+    fixed = reserved + (model.num_parameters() - weights) * dtype.itemsize
+    smallest = fixed + allocation.smallest_size(found, settings.group, dtype)
+    if settings.size < smallest:
+        raise InputError(
+            f"this model does not fit in {settings.size:,} bytes; it needs at least {smallest:,}"
+        )
+    return settings.size - fixed

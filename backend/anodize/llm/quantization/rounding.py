@@ -1,4 +1,4 @@
-"""From a float matrix to codes, scales and offsets."""
+"""Plain rounding, and the parts that every kind of rounding needs."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from anodize import bitstream
 from anodize.llm.weights import Format, PackedWeight
 
 # Rows are independent, so a large embedding never has to exist in float32 all at once.
-_ELEMENTS_AT_ONCE = 1 << 22
+_ELEMENTS_AT_ONCE = 1 << 21
 
 
 def round_to_nearest(weight: Tensor, format: Format, dtype: torch.dtype) -> PackedWeight:
@@ -20,24 +20,25 @@ def round_to_nearest(weight: Tensor, format: Format, dtype: torch.dtype) -> Pack
         lowest, highest = groups.aminmax(dim=-1, keepdim=True)
         scales = ((highest - lowest) / (2**format.bits - 1)).to(dtype).float()
         offsets = lowest.to(dtype).float()
-        codes = _nearest_codes(groups, scales, offsets, format.bits)
+        codes = nearest_codes(groups, scales, offsets, format.bits)
         return codes.flatten(1), scales.flatten(1), offsets.flatten(1)
 
-    return _pack_rows(weight, format, dtype, round_rows)
+    return pack_rows(weight, format, dtype, round_rows)
 
 
-def _nearest_codes(values: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Tensor:
+def nearest_codes(values: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Tensor:
     # A constant group has a scale of zero, and its offset alone is exact.
     steps = (values - offsets).div_(scales.clamp(min=torch.finfo().tiny))
     return steps.round_().clamp_(0, 2**bits - 1)
 
 
-def _pack_rows(
+def pack_rows(
     weight: Tensor,
     format: Format,
     dtype: torch.dtype,
     round_rows: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]],
 ) -> PackedWeight:
+    """Packs the codes, scales and offsets that `round_rows` gives for each run of float32 rows."""
     rows, columns = weight.shape
     packed = torch.empty(rows, bitstream.row_bytes(columns, format.bits), dtype=torch.uint8)
     scales = torch.empty(rows, columns // format.group, dtype=dtype)

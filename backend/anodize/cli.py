@@ -1,0 +1,165 @@
+"""The `anodize` command. Each command imports what it needs, so that `--help` is instant."""
+
+import logging
+import re
+import signal
+import sys
+import warnings
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from anodize.errors import InputError
+
+app = typer.Typer(
+    help="Compile models to Metal for ExecuTorch, and run them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+ProgramFile = Annotated[Path, Argument(metavar="FILE", help="A .pte file.")]
+
+
+class Rounding(StrEnum):
+    CALIBRATED = "calibrated"
+    NEAREST = "nearest"
+
+
+def _parse_dtype(text: str) -> str:
+    name = _DTYPES.get(text, text)
+    if name not in _DTYPES.values():
+        raise typer.BadParameter(f"{text} is not float16, bfloat16 or float32")
+    return name
+
+
+def _parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([a-z]+)", text.lower())
+    if not match or match[2] not in _UNITS:
+        raise typer.BadParameter(f"{text} is not a size with a unit, such as 70MB or 1.2GB")
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+@app.command()
+def export(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name, or a folder.")],
+    output: Annotated[Path, Option("--output", "-o", help="The .pte to write.")],
+    bits: Annotated[int | None, Option(help="One width, 1 to 8, for every weight.")] = None,
+    group: Annotated[int | None, Option(help="Weights to a scale; 32 with --bits.")] = None,
+    size: Annotated[
+        int | None,
+        Option(parser=_parse_size, metavar="70MB", help="Choose widths to fit this file size."),
+    ] = None,
+    rounding: Annotated[
+        Rounding, Option(help="nearest is quicker, and loses more.")
+    ] = Rounding.CALIBRATED,
+    calibration: Annotated[
+        Path | None, Option(help="Text to calibrate on. Otherwise the model writes its own.")
+    ] = None,
+    no_quantize: Annotated[bool, Option("--no-quantize", help="Keep float weights.")] = False,
+    dtype: Annotated[
+        str, Option(parser=_parse_dtype, metavar="TYPE", help="float16, bfloat16 or float32.")
+    ] = "float16",
+    context: Annotated[
+        int | None, Option(help="The most tokens in a conversation; up to 2048 by default.")
+    ] = None,
+    chunk: Annotated[
+        int | None, Option(help="The most tokens in one call; up to 256 by default.")
+    ] = None,
+    cache_bits: Annotated[int | None, Option(help="8 or 4, to quantize the cache.")] = None,
+    ptd: Annotated[bool, Option("--ptd", help="Put the weights in a .ptd beside it.")] = False,
+) -> None:
+    """Export a language model. By default each matrix gets the width that it needs."""
+    import torch
+
+    from anodize.llm import Quantization, export_model, terminal
+
+    text = terminal.read_text(calibration) if calibration else None
+    quantization = Quantization(bits, group, size, rounding == Rounding.CALIBRATED, text)
+    if no_quantize and quantization != Quantization():
+        raise InputError("--no-quantize cannot be combined with options that say how to quantize")
+    with terminal.progress() as progress:
+        files = export_model(
+            model,
+            output,
+            None if no_quantize else quantization,
+            dtype=getattr(torch, dtype),
+            context=context,
+            chunk=chunk,
+            cache_bits=cache_bits,
+            separate_weights=ptd,
+            progress=progress,
+        )
+    for file in files:
+        terminal.note(f"Wrote {file} ({file.stat().st_size / 1e6:.1f} MB)")
+
+
+@app.command()
+def generate(
+    file: ProgramFile,
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="Read from standard input if absent or -.")
+    ] = None,
+    max_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0,
+    top_p: Annotated[float, Option(help="Sample from this much of the probability.")] = 1,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Keep talking, a line to a turn.")] = False,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+) -> None:
+    """Answer a prompt. The text goes to standard output, and the speed to standard error."""
+    from anodize.llm import Conversation, ExportedModel, Sampler, terminal
+
+    sampler = Sampler(temperature, top_p, seed)
+    model = ExportedModel(file)
+    prompt = None if prompt == "-" else prompt
+    if chat:
+        terminal.chat(lambda: Conversation(model, sampler, raw), prompt, max_tokens)
+    else:
+        prompt = terminal.read_prompt() if prompt is None else prompt
+        terminal.answer(Conversation(model, sampler, raw), prompt, max_tokens)
+
+
+@app.command("eval")
+def evaluate(
+    file: ProgramFile,
+    text: Annotated[Path, Option(help="The text to score.")],
+    max_tokens: Annotated[int, Option(min=2, help="How much of the text to score.")] = 1024,
+    model: Annotated[
+        str | None, Option(help="The source model, if it has moved since the export.")
+    ] = None,
+) -> None:
+    """Measure a file's perplexity beside its source model's."""
+    from anodize import llm
+    from anodize.llm import terminal
+
+    content = terminal.read_text(text)
+    exported = llm.ExportedModel(file)
+    with terminal.progress() as progress:
+        result = llm.evaluate(exported, content, max_tokens, model, progress)
+    change = result.perplexity / result.source_perplexity - 1
+    print(f"Perplexity over {result.tokens} tokens of {text}")
+    print(f"{result.source_perplexity:10.2f}  {result.source}, in float32")
+    print(f"{result.perplexity:10.2f}  {file} ({change:+.1%})")
+
+
+def main() -> None:
+    # Importing torchao and ExecuTorch gives notices that a user can do nothing about.
+    warnings.filterwarnings("ignore", "This API is experimental")
+    logging.getLogger("torch.utils._pytree").disabled = True
+    # As an exception, a termination removes temporary files on its way out.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("transformers", "tokenizers"):
+            raise
+        sys.exit("Error: this command needs transformers: pip install 'transformers>=5.27'")

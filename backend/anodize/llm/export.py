@@ -1,0 +1,164 @@
+"""From a Hugging Face name or folder to a `.pte` that ExecuTorch's `TextLLMRunner` can run."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lower
+from torch.export import ExportedProgram
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+import anodize
+from anodize.errors import InputError, blaming_input
+from anodize.llm import description, source
+from anodize.llm.checks import check_model
+from anodize.llm.decoder import Decoder
+from anodize.llm.progress import Progress, silent
+from anodize.llm.quantization import Quantization, quantize
+from anodize.llm.weights import cast_parameters, use_plain_linear
+
+_DEFAULT_CONTEXT = 2048
+_DEFAULT_CHUNK = 256
+_DEFAULT_QUANTIZATION = Quantization()
+_WEIGHTS_TAG = "weights"
+# What a size budget allows for the compiled program and for padding.
+_PROGRAM_BYTES = 200_000
+_PROGRAM_BYTES_PER_LAYER = 20_000
+
+
+def export_model(
+    name: str | Path,
+    output: str | Path,
+    quantization: Quantization | None = _DEFAULT_QUANTIZATION,
+    *,
+    dtype: torch.dtype = torch.float16,
+    context: int | None = None,
+    chunk: int | None = None,
+    cache_bits: int | None = None,
+    separate_weights: bool = False,
+    progress: Progress = silent,
+) -> list[Path]:
+    """Writes the model to `output`, unquantized if `quantization` is None. Returns the files.
+
+    `context` is the most tokens in a conversation and `chunk` the most in one call. `cache_bits`
+    is 8 or 4 for a quantized cache. `separate_weights` puts the weights in a `.ptd` beside it.
+    """
+    name = str(name)
+    files = [Path(output), *([Path(output).with_suffix(".ptd")] if separate_weights else [])]
+    _check_destinations(files)
+    if cache_bits not in (None, 4, 8):
+        raise InputError(f"the cache can have 4 or 8 bits, not {cache_bits}")
+    context, chunk = _lengths(source.position_limit(source.load_config(name)), context, chunk)
+
+    progress("Loading", 0, None)
+    tokenizer = source.load_tokenizer(name)
+    model = source.load_model(name)
+    use_plain_linear(model)
+    check_model(model, tokenizer, dtype)
+    constants = _runner_constants(model, tokenizer, context, chunk)
+    about = _describe(name, tokenizer, files[0], separate_weights)
+
+    if quantization is None:
+        cast_parameters(model, dtype)
+    else:
+        layers = model.config.get_text_config().num_hidden_layers
+        reserved = len(about) + _PROGRAM_BYTES + _PROGRAM_BYTES_PER_LAYER * layers
+        quantize(model, tokenizer, quantization, dtype=dtype, progress=progress, reserved=reserved)
+
+    progress("Tracing", 0, None)
+    with blaming_input(f"{type(model).__name__} cannot be exported"):
+        exported = Decoder(model, context, chunk, cache_bits).export()
+    if separate_weights:
+        _tag_weights(exported)
+
+    progress("Compiling", 0, None)
+    program = to_edge_transform_and_lower(
+        exported,
+        partitioner=[anodize.AnodizePartitioner()],
+        constant_methods={**constants, description.METHOD: about},
+    ).to_executorch()
+    _write(program, files, quantization.size if quantization else None)
+    return files
+
+
+def _lengths(limit: int | None, context: int | None, chunk: int | None) -> tuple[int, int]:
+    if context is None:
+        context = min(_DEFAULT_CONTEXT, limit or _DEFAULT_CONTEXT)
+    if context < 2:
+        raise InputError(f"the context must hold at least 2 tokens, not {context}")
+    if limit is not None and context > limit:
+        raise InputError(f"a context of {context} is more than the model's {limit} positions")
+    if chunk is None:
+        chunk = min(_DEFAULT_CHUNK, context)
+    if not 1 <= chunk <= context:
+        raise InputError(f"the chunk must be from 1 to the context of {context}, not {chunk}")
+    return context, chunk
+
+
+def _runner_constants(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, context: int, chunk: int
+) -> dict[str, object]:
+    listed = model.generation_config.eos_token_id
+    ends = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+    constants = {
+        "get_max_seq_len": chunk,
+        "get_max_context_len": context,
+        "get_vocab_size": model.get_output_embeddings().weight.shape[0],
+        "get_bos_id": tokenizer.bos_token_id,
+        "get_eos_ids": sorted(ends - {None}) or None,
+        "use_kv_cache": True,
+        "enable_dynamic_shape": chunk > 1,
+    }
+    return {method: value for method, value in constants.items() if value is not None}
+
+
+def _describe(
+    name: str, tokenizer: PreTrainedTokenizerBase, output: Path, separate_weights: bool
+) -> torch.Tensor:
+    is_folder = Path(name).is_dir()
+    # An absolute path would ship the layout of the user's disk inside their app.
+    origin = os.path.relpath(Path(name).resolve(), output.resolve().parent) if is_folder else name
+    return description.Description.of(tokenizer, origin, is_folder, separate_weights).encode()
+
+
+def _tag_weights(exported: ExportedProgram) -> None:
+    """ExecuTorch's way to ask a delegate to keep a constant outside the `.pte`."""
+    for node in exported.graph.find_nodes(op="placeholder"):
+        if node.name not in exported.graph_signature.user_inputs:
+            node.meta.setdefault("custom", {})["delegate_constant_tag"] = _WEIGHTS_TAG
+
+
+def _check_destinations(files: list[Path]) -> None:
+    if len(set(files)) < len(files):
+        raise InputError(f"{files[0]} cannot hold both the program and its weights")
+    for file in files:
+        with _writing(file):
+            if file.exists() and not file.is_file():
+                raise InputError(f"cannot write {file}: it is not a regular file")
+            tempfile.TemporaryFile(dir=file.resolve().parent).close()
+
+
+def _write(program: ExecutorchProgramManager, files: list[Path], limit: int | None) -> None:
+    """Nothing at the destination changes until every file is complete."""
+    targets = [file.resolve() for file in files]
+    with _writing(files[0]), tempfile.TemporaryDirectory(dir=targets[0].parent) as folder:
+        written = [Path(folder, "program.pte"), Path(folder, f"{_WEIGHTS_TAG}.ptd")][: len(files)]
+        with written[0].open("wb") as stream:
+            program.write_to_file(stream)
+        program.write_tensor_data_to_file(folder)
+        size = sum(file.stat().st_size for file in written)
+        if limit is not None and size > limit:
+            raise InputError(f"the model came to {size:,} bytes, more than the {limit:,} allowed")
+        for file, target in zip(written, targets, strict=True):
+            file.replace(target)
+
+
+@contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from error

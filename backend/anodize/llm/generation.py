@@ -1,0 +1,118 @@
+"""Turns an exported model's logits into text."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+from anodize.errors import InputError, blaming_input
+from anodize.llm.exported import ExportedModel
+
+
+class Sampler:
+    """Picks tokens: the likeliest at a temperature of zero, and otherwise at random.
+
+    `top_p` keeps only the likeliest tokens that together have that probability.
+    """
+
+    def __init__(self, temperature: float = 0, top_p: float = 1, seed: int | None = None) -> None:
+        if not 0 <= temperature < math.inf:
+            raise InputError(f"the temperature must be zero or more, not {temperature}")
+        if not 0 < top_p <= 1:
+            raise InputError(f"top-p must be above 0 and at most 1, not {top_p}")
+        self._temperature = temperature
+        self._top_p = top_p
+        self._generator = torch.Generator()
+        if seed is None:
+            self._generator.seed()
+        else:
+            self._generator.manual_seed(seed % 2**64)
+
+    def __call__(self, logits: Tensor) -> int:
+        if self._temperature == 0:
+            return int(logits.argmax())
+        # With the maximum at zero, a tiny temperature cannot overflow.
+        probabilities = ((logits.double() - logits.max()) / self._temperature).softmax(-1)
+        if self._top_p < 1:
+            ranked, order = probabilities.sort(descending=True)
+            probabilities[order[ranked.cumsum(0) - ranked >= self._top_p]] = 0
+        return int(torch.multinomial(probabilities, 1, generator=self._generator))
+
+
+@dataclass
+class Statistics:
+    """About one reply. The prompt's time includes choosing the reply's first token."""
+
+    prompt_tokens: int = 0
+    prompt_seconds: float = 0
+    reply_tokens: int = 0
+    steps: int = 0
+    step_seconds: float = 0
+    # Why the reply was cut short, if it was.
+    cut_by: str | None = None
+
+
+class Conversation:
+    """Turns with a model. A new `Conversation` on the same model starts afresh, with no reload.
+
+    With `raw`, or with a model that has no chat template, each prompt is text to be continued.
+    """
+
+    def __init__(
+        self, model: ExportedModel, sampler: Sampler | None = None, raw: bool = False
+    ) -> None:
+        self._model = model
+        self._sample = sampler or Sampler()
+        self._raw = raw or not model.tokenizer.chat_template
+        self._messages: list[dict[str, str]] = []
+        self.statistics = Statistics()
+
+    def reply(self, prompt: str, max_tokens: int | None = None) -> Iterator[str]:
+        """The model's answer, piece by piece. The turn is remembered once the answer has ended."""
+        if not prompt.strip():
+            raise InputError("the prompt is empty")
+        messages = [*self._messages, {"role": "user", "content": prompt}]
+        tokens = self._encode(messages)
+        # A continuation is decoded after its prompt, which decides whether it opens with a space.
+        stream = DecodeStream(ids=tokens if self._raw else [], skip_special_tokens=True)
+        answer = ""
+        for token in self._continue(tokens, max_tokens):
+            if text := stream.step(self._model.tokenizer.backend_tokenizer, token):
+                answer += text
+                yield text
+        self._messages = [*messages, {"role": "assistant", "content": answer}]
+
+    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
+        tokenizer = self._model.tokenizer
+        with blaming_input("cannot encode the prompt"):
+            text = "".join(message["content"] for message in messages)
+            # The tokenizer's own complaint about bytes that are not UTF-8 does not say so.
+            text.encode()
+            if self._raw:
+                return tokenizer(text).input_ids
+            return tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+
+    def _continue(self, prompt: list[int], max_tokens: int | None) -> Iterator[int]:
+        tokens = list(prompt)
+        statistics = self.statistics = Statistics(prompt_tokens=len(prompt))
+        while statistics.reply_tokens != max_tokens:
+            start = time.perf_counter()
+            token = self._sample(self._model.next_logits(tokens))
+            if statistics.reply_tokens == 0:
+                statistics.prompt_seconds = time.perf_counter() - start
+            else:
+                statistics.steps += 1
+                statistics.step_seconds += time.perf_counter() - start
+            if token in self._model.end_tokens:
+                return
+            tokens.append(token)
+            statistics.reply_tokens += 1
+            yield token
+            if len(tokens) > self._model.context:
+                statistics.cut_by = f"the context of {self._model.context} tokens"
+                return
+        statistics.cut_by = f"the limit of {max_tokens} tokens"

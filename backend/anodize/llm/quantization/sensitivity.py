@@ -1,0 +1,104 @@
+"""How much the model's loss depends on each matrix, from one backward pass over the calibration.
+
+An error E in a linear layer's weight costs about the sum over tokens of `(g . E x)**2`, where x is
+the layer's input and g is the loss's gradient at its output. In an embedding it costs
+`(g . E[token])**2`. The sums here are the parts of those that do not depend on E.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from anodize.llm.float32 import Float32Math
+from anodize.llm.progress import Progress
+from anodize.llm.weights import Matrix
+
+
+@dataclass
+class Sensitivity:
+    # For each row, the loss from a squared error of one in any of its weights.
+    rows: Tensor
+    # As a linear layer: the squared norm of g at each of the calibration's tokens.
+    tokens: Tensor
+    # As an embedding: the sum of g's outer products.
+    lookups: Tensor | None = None
+    # The first matrix to read the same input. Siblings in one format share a dispatch.
+    sibling: Matrix | None = None
+
+
+def measure(
+    model: PreTrainedModel, matrices: list[Matrix], tokens: Tensor, progress: Progress
+) -> dict[Matrix, Sensitivity]:
+    recorder = _Recorder(matrices, tokens.shape)
+    for index, sequence in enumerate(tokens):
+        recorder.sequence = index
+        # The saved activations are most of this step's memory, and three digits of them do.
+        narrow = torch.autograd.graph.saved_tensors_hooks(_narrow, _restore)
+        with torch.enable_grad(), narrow, recorder:
+            logits = model(sequence[None], use_cache=False).logits[0]
+        with torch.enable_grad():
+            loss = functional.cross_entropy(logits[:-1], sequence[1:], reduction="sum")
+        del logits
+        loss.backward()
+        progress("Measuring each layer's sensitivity", index + 1, len(tokens))
+    return recorder.found
+
+
+class _Recorder(Float32Math):
+    def __init__(self, matrices: list[Matrix], shape: torch.Size) -> None:
+        super().__init__()
+        self.by_weight = {id(matrix.weight): matrix for matrix in matrices}
+        self.found = {
+            matrix: Sensitivity(torch.zeros(matrix.rows), torch.zeros(shape)) for matrix in matrices
+        }
+        self.sequence = 0
+        self.last_input: Tensor | None = None
+        self.first_reader: Matrix | None = None
+
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        output = super().linear(input, weight, bias)
+        matrix = self.by_weight.get(id(weight))
+        if matrix is None or not output.requires_grad:
+            return output
+        if input is not self.last_input:
+            self.last_input, self.first_reader = input, matrix
+        found = self.found[matrix]
+        found.sibling = self.first_reader
+        energy = input.detach().flatten(0, -2).square().mean(1)
+
+        def record(gradient: Tensor) -> None:
+            squares = gradient.flatten(0, -2).square()
+            found.rows += energy @ squares
+            found.tokens[self.sequence] += squares.sum(1)
+
+        output.register_hook(record)
+        return output
+
+    def embedding(self, indices: Tensor, weight: Tensor) -> Tensor:
+        output = super().embedding(indices, weight).requires_grad_()
+        if id(weight) not in self.by_weight:
+            return output
+        found = self.found[self.by_weight[id(weight)]]
+
+        def record(gradient: Tensor) -> None:
+            rows = gradient.flatten(0, -2)
+            found.rows.index_add_(0, indices.flatten(), rows.square().mean(1))
+            if found.lookups is None:
+                found.lookups = torch.zeros(rows.shape[1], rows.shape[1])
+            found.lookups.addmm_(rows.T, rows)
+
+        output.register_hook(record)
+        # A leaf refuses the in-place arithmetic that some models do on their embeddings.
+        return output.clone()
+
+
+def _narrow(saved: Tensor) -> tuple[Tensor, torch.dtype]:
+    return (saved.detach().bfloat16() if saved.is_floating_point() else saved), saved.dtype
+
+
+def _restore(packed: tuple[Tensor, torch.dtype]) -> Tensor:
+    saved, dtype = packed
+    return saved.to(dtype)

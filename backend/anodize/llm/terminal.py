@@ -1,0 +1,112 @@
+"""What the language-model commands read and show. Only a model's text goes to standard output."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import rich.console
+import rich.progress
+import transformers
+
+from anodize import native
+from anodize.errors import InputError
+from anodize.llm.generation import Conversation, Statistics
+from anodize.llm.progress import Progress
+
+# transformers narrates every load, and what matters in that is raised as an InputError.
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text") from error
+
+
+def read_prompt() -> str:
+    if sys.stdin.isatty():
+        note("Type the prompt, then Ctrl-D on a line of its own.")
+    return sys.stdin.buffer.read().decode(errors="surrogateescape").removesuffix("\n")
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """A bar for each step on a terminal, and a line for each in a log."""
+    console = rich.console.Console(stderr=True)
+    bars = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}"),
+        rich.progress.BarColumn(),
+        rich.progress.TaskProgressColumn(),
+        rich.progress.TimeElapsedColumn(),
+        console=console,
+        disable=not console.is_terminal,
+    )
+    steps: dict[str, rich.progress.TaskID] = {}
+
+    def finish_steps() -> None:
+        for task in steps.values():
+            bars.update(task, completed=1, total=1)
+
+    def report(step: str, done: int, total: int | None) -> None:
+        if step not in steps:
+            finish_steps()
+            steps[step] = bars.add_task(step, total=total)
+            if bars.disable:
+                note(f"{step}...")
+        bars.update(steps[step], completed=done)
+
+    with bars:
+        yield report
+        finish_steps()
+
+
+def answer(conversation: Conversation, prompt: str, max_tokens: int) -> None:
+    for text in conversation.reply(prompt, max_tokens):
+        print(text, end="", flush=True)
+    print(flush=True)
+    note(_summary(conversation.statistics))
+
+
+def chat(start: Callable[[], Conversation], opening: str | None, max_tokens: int) -> None:
+    note("A line is a turn. /new starts a new conversation, and Ctrl-D ends.")
+    conversation = start()
+    if opening is not None:
+        answer(conversation, opening, max_tokens)
+    for line in _lines():
+        if line == "/new":
+            conversation = start()
+        elif line:
+            try:
+                answer(conversation, line, max_tokens)
+            except InputError as error:
+                if not sys.stdin.isatty():
+                    raise
+                note(f"Error: {error}. /new starts a new conversation.")
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        yield line.decode(errors="surrogateescape").strip()
+
+
+def _summary(statistics: Statistics) -> str:
+    reply = f"{statistics.reply_tokens} generated"
+    if statistics.steps:
+        reply += f" at {statistics.steps / statistics.step_seconds:.1f} tokens/s"
+    if statistics.cut_by:
+        reply += f", stopped by {statistics.cut_by}"
+    prompt = f"{statistics.prompt_tokens} prompt tokens in {statistics.prompt_seconds:.2f} s"
+    return f"[{native.device_name()}: {prompt}; {reply}]"

@@ -1,0 +1,194 @@
+"""Bad input gets one line that names the cause, and changes no file."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from executorch.exir import ExecutorchProgramManager, to_edge
+from tests.llm.models import TEXT, save, tiny_model
+
+from anodize.llm import export_model
+
+
+def assert_refused(result, cause):
+    lines = [line for line in result.err.splitlines() if not line.endswith("...")]
+    assert (result.status, result.out) == (1, "")
+    assert len(lines) == 1, result.err
+    assert re.match(f"Error: .*{cause}", lines[0]), lines[0]
+
+
+@pytest.fixture
+def refuses_to_export(anodize_command, tmp_path):
+    def check(model, *options, cause):
+        folder = tmp_path / "output"
+        folder.mkdir()
+        (folder / "m.pte").write_text("precious")
+        result = anodize_command("export", model, "-o", folder / "m.pte", *options)
+        assert_refused(result, cause)
+        assert [file.read_text() for file in folder.iterdir()] == ["precious"]
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (
+            "--bits 4 --group 64",
+            "64 does not divide the 96 columns of model.layers.0.mlp.down_proj",
+        ),
+        ("--group 8", "from 16 to 256"),
+        ("--group 0", "at least one weight"),
+        ("--bits 9", "from 1 to 8"),
+        ("--bits 4 --size 1MB", "either bits or a size"),
+        ("--bits 4 --no-quantize", "cannot be combined"),
+        ("--size 1kB", "needs at least"),
+        ("--context 65", "more than the model's 64 positions"),
+        ("--context 0", "at least 2 tokens"),
+        ("--chunk 65", "from 1 to the context"),
+        ("--cache-bits 3", "4 or 8 bits"),
+        ("--calibration absent.txt", "cannot read absent.txt"),
+        (f"--calibration {os.devnull}", "has 0 tokens"),
+    ],
+)
+def test_options_that_cannot_be_met(refuses_to_export, llama_folder, options, cause):
+    refuses_to_export(llama_folder, *options.split(), cause=cause)
+
+
+def test_an_unknown_model(refuses_to_export, tmp_path):
+    refuses_to_export(tmp_path / "absent", cause="cannot find the model .*absent")
+
+
+def test_a_folder_that_is_not_a_model(refuses_to_export, tmp_path):
+    refuses_to_export(tmp_path, cause="no config.json")
+
+
+def test_a_model_that_does_not_continue_text(refuses_to_export, tmp_path):
+    transformers.T5Config().save_pretrained(tmp_path)
+    refuses_to_export(tmp_path, cause="t5 model, not a causal language model")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "cause"),
+    [
+        ("bloom", {}, "attention interface"),
+        ("bert", {"intermediate_size": 32}, "more between tokens than causal attention"),
+        ("mixtral", {"intermediate_size": 32, "num_key_value_heads": 2}, "mixture of experts"),
+        ("llama", {"vocab_size": 100}, "384 tokens, but the model only 100"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "branches"),
+    ],
+)
+def test_a_model_that_would_come_out_wrong(
+    refuses_to_export, tmp_path, architecture, settings, cause
+):
+    model = tiny_model(architecture, **settings)
+    refuses_to_export(save(model, tmp_path / "model"), cause=cause)
+
+
+@pytest.mark.parametrize(("factor", "cause"), [(1e6, "overflow float16"), (torch.nan, "NaN")])
+def test_weights_that_would_give_no_numbers(refuses_to_export, tmp_path, factor, cause):
+    model = tiny_model()
+    model.model.layers[0].mlp.down_proj.weight *= factor
+    refuses_to_export(save(model, tmp_path / "model"), cause=cause)
+
+
+def drop_a_weight(folder):
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    safetensors.torch.save_file(weights, folder / "fewer", metadata={"format": "pt"})
+    (folder / "fewer").replace(folder / "model.safetensors")
+
+
+def drop_the_tokenizer(folder):
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+
+
+def ask_for_remote_code(folder):
+    config = {"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (drop_a_weight, "lacks 1 of its weights, such as model.norm.weight"),
+        (drop_the_tokenizer, "tokenizer"),
+        (ask_for_remote_code, "custom code"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 999), "cannot load the weights"),
+    ],
+)
+def test_an_incomplete_folder(refuses_to_export, llama_folder, tmp_path, damage, cause):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    damage(folder)
+    refuses_to_export(folder, cause=cause)
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"), [("absent/m.pte", "No such file"), (".", "not a regular file")]
+)
+def test_an_output_that_cannot_be_written(anodize_command, llama_folder, tmp_path, output, cause):
+    assert_refused(anodize_command("export", llama_folder, "-o", tmp_path / output), cause)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_interrupted_write_leaves_the_old_file(monkeypatch, tmp_path):
+    def write_some(self, stream):
+        stream.write(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ExecutorchProgramManager, "write_to_file", write_some)
+    folder = save(tiny_model(num_hidden_layers=1), tmp_path / "model")
+    (tmp_path / "m.pte").write_text("precious")
+    with pytest.raises(KeyboardInterrupt):
+        export_model(folder, tmp_path / "m.pte", None, chunk=1)
+    assert (tmp_path / "m.pte").read_text() == "precious"
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.pte", "model"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([TEXT[:1000]], r"\d+ tokens, more than the context of 64"),
+        ([""], "empty"),
+        (["caf\udce9"], "utf-8"),
+        (["Hi", "--temperature", "-1"], "temperature"),
+        (["Hi", "--temperature", "nan"], "temperature"),
+        (["Hi", "--top-p", "0"], "top-p"),
+    ],
+)
+def test_a_prompt_that_cannot_be_answered(anodize_command, llama_file, arguments, cause):
+    assert_refused(anodize_command("generate", llama_file, *arguments), cause)
+
+
+def test_a_file_that_is_not_a_language_model(anodize_command, llama_file, tmp_path):
+    other = to_edge(torch.export.export(torch.nn.ReLU(), (torch.ones(1),))).to_executorch()
+    path = tmp_path / "m.pte"
+    assert_refused(anodize_command("generate", path, "Hi"), "No such file")
+    for content, cause in [
+        (b"", "not a .pte"),
+        (b"Some notes about a model.", "not a .pte"),
+        (other.buffer, "not a language model"),
+        (llama_file.read_bytes()[:50_000], "damaged"),
+    ]:
+        path.write_bytes(content)
+        assert_refused(anodize_command("generate", path, "Hi"), cause)
+
+
+def test_eval_asks_for_a_source_that_has_moved(anodize_command, llama_file, tmp_path):
+    (tmp_path / "deeper").mkdir()
+    path = shutil.copy(llama_file, tmp_path / "deeper")
+    assert_refused(anodize_command("eval", path, "--text", __file__), "name it with --model")
+
+
+def test_help_imports_no_torch():
+    code = "import sys, anodize.cli; sys.exit('torch' in sys.modules)"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0

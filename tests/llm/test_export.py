@@ -1,0 +1,132 @@
+"""Exported files, run by ExecuTorch's runtime on the simulator."""
+
+import shutil
+
+import pytest
+import torch
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+from tests.llm.models import (
+    TEXT,
+    logits_of,
+    relative_error,
+    save,
+    some_tokens,
+    tiny_model,
+    tiny_tokenizer,
+)
+
+from anodize.llm import (
+    Conversation,
+    Decoder,
+    ExportedModel,
+    InputError,
+    Quantization,
+    export_model,
+    quantize,
+)
+
+PLAIN = Quantization(bits=4, calibrated=False)
+LENGTHS = (19, 20, 21, 24, 25)
+
+
+def assert_wholly_delegated(path):
+    program = deserialize_pte_binary(path.read_bytes()).program
+    (plan,) = (plan for plan in program.execution_plan if plan.name == "forward")
+    assert [delegate.id for delegate in plan.delegates] == ["AnodizeBackend"]
+    assert plan.operators == []
+
+
+def worst_error(path, reference):
+    exported = ExportedModel(path)
+    tokens = some_tokens(max(LENGTHS))
+    expected = logits_of(reference, tokens)
+    return max(
+        relative_error(exported.next_logits(tokens[:length]), expected[length - 1])
+        for length in LENGTHS
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "tolerance"),
+    [
+        ("llama", torch.float16, 1e-2),
+        ("gemma3_text", torch.float32, 1e-4),
+        ("gpt2", torch.float32, 1e-4),
+        pytest.param("qwen3", torch.bfloat16, 5e-2, marks=pytest.mark.slow),
+        pytest.param("mistral", torch.float32, 1e-4, marks=pytest.mark.slow),
+        pytest.param("gemma2", torch.float32, 1e-4, marks=pytest.mark.slow),
+        pytest.param("gpt_neox", torch.float32, 1e-4, marks=pytest.mark.slow),
+    ],
+)
+def test_a_file_matches_eager_on_the_same_weights(architecture, dtype, tolerance, tmp_path):
+    model = tiny_model(architecture)
+    (path,) = export_model(save(model, tmp_path), tmp_path / "m.pte", PLAIN, dtype=dtype, chunk=8)
+    assert_wholly_delegated(path)
+    quantize(model, tiny_tokenizer(), PLAIN, dtype=dtype)
+    assert worst_error(path, model.float()) < tolerance
+
+
+@pytest.mark.parametrize("bits", [4, pytest.param(8, marks=pytest.mark.slow)])
+def test_a_quantized_cache_matches_eager(bits, llama_folder, tmp_path):
+    path = tmp_path / "m.pte"
+    export_model(llama_folder, path, None, dtype=torch.float32, chunk=8, cache_bits=bits)
+    assert_wholly_delegated(path)
+    exported = ExportedModel(path)
+    decoder = Decoder(tiny_model(), context=64, chunk=8, cache_bits=bits)
+    tokens = some_tokens(12)
+    for start, end in ((0, 8), (8, 9), (9, 12)):
+        expected = decoder(torch.tensor([tokens[start:end]]), torch.tensor([start]))[0].double()
+        assert relative_error(exported.next_logits(tokens[:end]), expected) < 1e-3
+
+
+def test_a_file_moved_by_itself_still_has_its_tokenizer_and_template(llama_file, tmp_path):
+    tokenizer = ExportedModel(shutil.copy(llama_file, tmp_path / "other name")).tokenizer
+    messages = [{"role": "user", "content": "naïve 🙂 <end> text"}]
+    assert tokenizer.apply_chat_template(messages) == tiny_tokenizer().apply_chat_template(messages)
+
+
+def test_a_file_holds_no_absolute_path(llama_file, llama_folder):
+    assert str(llama_folder) not in ExportedModel(llama_file).description.source
+    assert str(llama_folder).encode() not in llama_file.read_bytes()
+
+
+def test_another_text_needs_no_reload(llama_file):
+    exported = ExportedModel(llama_file)
+    for tokens in (some_tokens(30), some_tokens(9), some_tokens(9), some_tokens(20, start=50)):
+        expected = logits_of(tiny_model(), tokens)[-1]
+        assert relative_error(exported.next_logits(tokens), expected) < 1e-4
+
+
+def test_mixed_widths_fit_a_size_with_one_tied_weight_and_no_cache(tmp_path):
+    # The embedding takes 0.5 MB at four bits, and the cache would take 17 MB.
+    model = tiny_model(vocab_size=16384, max_position_embeddings=16384)
+    settings = Quantization(size=900_000, text=TEXT[:1500])
+    folder = save(model, tmp_path)
+    (path,) = export_model(folder, tmp_path / "m.pte", settings, context=16384, chunk=8)
+    assert 600_000 < path.stat().st_size <= 900_000
+    assert worst_error(path, model) < 0.3
+
+
+def test_weights_can_live_in_a_ptd(llama_folder, tmp_path):
+    program, weights = export_model(
+        llama_folder, tmp_path / "m.pte", None, dtype=torch.float32, chunk=8, separate_weights=True
+    )
+    assert weights.stat().st_size >= 4 * tiny_model().num_parameters() > program.stat().st_size
+    assert worst_error(program, tiny_model()) < 1e-4
+    weights.unlink()
+    with pytest.raises(InputError, match=r"m\.ptd, which is missing"):
+        ExportedModel(program)
+
+
+def test_text_llm_runner_gives_the_same_text_from_a_prompt_of_several_chunks(
+    llama_file, llama_folder
+):
+    prompt = "The assert statement is a convenient way to"
+    assert len(tiny_tokenizer()(prompt).input_ids) > 8
+    expected = "".join(Conversation(ExportedModel(llama_file), raw=True).reply(prompt, 6))
+    pieces = []
+    runner = TextLLMRunner(str(llama_file), str(llama_folder / "tokenizer.json"))
+    settings = GenerationConfig(echo=False, max_new_tokens=6, temperature=0)
+    runner.generate(prompt, settings, pieces.append)
+    assert "".join(pieces) == expected

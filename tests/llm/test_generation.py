@@ -1,0 +1,92 @@
+import collections
+import math
+
+import pytest
+import torch
+from tests.llm.models import TEXT, logits_of, tiny_model, tiny_tokenizer
+
+from anodize.llm import Conversation, ExportedModel, Sampler
+
+
+def greedy(text, count):
+    """What transformers generates after `text`."""
+    tokens = tiny_tokenizer()(text, return_tensors="pt").input_ids
+    output = tiny_model().generate(tokens, max_new_tokens=count, do_sample=False)
+    decoded = tiny_tokenizer().decode(output[0, tokens.shape[1] :], skip_special_tokens=True)
+    # A stream holds back the bytes of an unfinished character.
+    return decoded.rstrip("\ufffd")
+
+
+def frequencies(**settings):
+    sample = Sampler(seed=0, **settings)
+    logits = torch.tensor([0.1, 0.5, 0.1, 0.3]).log()
+    counts = collections.Counter(sample(logits) for _ in range(3000))
+    return [counts[token] / 3000 for token in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0, 1, 0, 0]),
+        ({"temperature": 1e-30}, [0, 1, 0, 0]),
+        ({"temperature": 1}, [0.1, 0.5, 0.1, 0.3]),
+        ({"temperature": 0.5}, [1 / 36, 25 / 36, 1 / 36, 9 / 36]),
+        ({"temperature": 1, "top_p": 0.7}, [0, 5 / 8, 0, 3 / 8]),
+        ({"temperature": 1, "top_p": 1e-9}, [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_probabilities_asked_for(settings, expected):
+    assert frequencies(**settings) == pytest.approx(expected, abs=0.025)
+
+
+def test_generate_applies_the_chat_template_and_reports_on_stderr(anodize_command, llama_file):
+    result = anodize_command("generate", llama_file, "Hello", "--max-tokens", 8)
+    assert result.out == greedy("<turn>user\nHello<end><turn>assistant\n", 8) + "\n"
+    assert "8 generated at" in result.err
+    assert "simulat" in result.err.lower() or "Apple" in result.err
+
+
+@pytest.mark.parametrize("prompt", [(), ("-",)])
+def test_a_raw_prompt_can_come_from_standard_input(anodize_command, llama_file, prompt):
+    arguments = ("generate", llama_file, *prompt, "--raw", "--max-tokens", 5)
+    assert anodize_command(*arguments, stdin=b"The name\n").out == greedy("The name", 5) + "\n"
+
+
+def test_chat_remembers_earlier_turns_until_new(anodize_command, llama_file):
+    arguments = ("generate", llama_file, "--chat", "--max-tokens", 4)
+    result = anodize_command(*arguments, stdin=b"a\nb\n\n/new\na\n")
+    opening = "<turn>user\na<end><turn>assistant\n"
+    first = greedy(opening, 4)
+    second = greedy(f"{opening}{first}<end><turn>user\nb<end><turn>assistant\n", 4)
+    assert result.out == f"{first}\n{second}\n{first}\n"
+
+
+def test_a_seed_repeats_its_text(anodize_command, llama_file):
+    arguments = ("generate", llama_file, "Hi", "--max-tokens", 8, "--temperature", 1, "--seed")
+    first, again, other = (anodize_command(*arguments, seed).out for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_reply_stops_at_an_end_token(llama_file):
+    model = ExportedModel(llama_file)
+    prompt = tiny_tokenizer()("The name").input_ids
+    model.end_tokens = {int(logits_of(tiny_model(), prompt)[-1].argmax())}
+    assert list(Conversation(model, raw=True).reply("The name", 5)) == []
+
+
+def test_a_reply_stops_when_the_context_is_full_and_says_so(anodize_command, llama_file):
+    prompt = tiny_tokenizer().decode(tiny_tokenizer()(TEXT[:500]).input_ids[:62])
+    result = anodize_command("generate", llama_file, prompt, "--raw")
+    assert result.out == greedy(prompt, 3) + "\n"
+    assert "stopped by the context of 64 tokens" in result.err
+
+
+def test_eval_scores_passages_as_transformers_does(anodize_command, llama_file, tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    result = anodize_command("eval", llama_file, "--text", tmp_path / "text", "--max-tokens", 80)
+    passages = tiny_tokenizer()(TEXT, return_tensors="pt").input_ids[:, :80].split(64, dim=1)
+    total = sum(tiny_model()(each, labels=each).loss * (each.shape[1] - 1) for each in passages)
+    heading, *rows = result.out.splitlines()
+    assert "over 78 tokens" in heading
+    expected = pytest.approx([math.exp(total / 78)] * 2, rel=1e-3)
+    assert [float(row.split()[0]) for row in rows] == expected
