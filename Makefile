@@ -20,6 +20,7 @@ endif
 DEBIAN_PACKAGES := g++ python3-venv flatbuffers-compiler libflatbuffers-dev libxxhash-dev \
 	libseccomp-dev libboost-context-dev clang-19 libclang-rt-19-dev
 HOMEBREW_PACKAGES := flatbuffers xxhash
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --requirements pyproject.toml
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: build demo test test-all lint bench bench-smoke clean
@@ -53,7 +54,8 @@ bench-smoke: build $(BENCH_SETUP)
 clean:
 	rm -rf build backend/anodize/_native backend/anodize/payload/schema.py
 
-# The editable install only puts backend/ on the path and adds the command: `build` does the rest.
+# A path file stands in for an editable install, whose import hook would override PYTHONPATH, so
+# that git worktrees can share one environment.
 .venv/.ready: pyproject.toml Makefile
 ifeq ($(shell uname),Darwin)
 	brew install $(HOMEBREW_PACKAGES)
@@ -63,10 +65,13 @@ else
 endif
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/pip install uv
-	$(BIN)/uv pip install --python $(BIN)/python --editable '.[transformers,dev]' \
-		-Cwheel.cmake=false -Ceditable.mode=inplace
+	$(INSTALL) --extra transformers --extra dev
+	cd .venv/lib/python3*/site-packages && echo $(CURDIR)/backend > anodize_dev.pth
+	printf '#!$(BIN)/python\nimport sys\nfrom anodize.cli import main\nsys.exit(main())\n' \
+		> $(BIN)/anodize
+	chmod +x $(BIN)/anodize
 	touch $@
 
 .venv/.ready-for-bench: .venv/.ready
-	$(BIN)/uv pip install --python $(BIN)/python --requirements pyproject.toml --extra bench
+	$(INSTALL) --extra bench
 	touch $@

@@ -24,9 +24,11 @@ endfunction()
 unpack_wheel(executorch_wheel "executorch==1.6.*")
 find_package(executorch CONFIG REQUIRED PATHS "${executorch_wheel}/executorch" NO_DEFAULT_PATH)
 # They would write the build directory into our libraries' search path.
-foreach(component runtime kernels_optimized)
+foreach(component runtime kernels_optimized threadpool)
   set_property(TARGET executorch::${component} PROPERTY INTERFACE_LINK_OPTIONS "")
 endforeach()
+# The delegate uses no thread pool.
+set_property(TARGET executorch::runtime PROPERTY INTERFACE_LINK_LIBRARIES "")
 
 unpack_wheel(mlx_wheel "mlx-metal==0.32.5" --platform macosx_14_0_arm64)
 add_library(metal_cpp INTERFACE)
