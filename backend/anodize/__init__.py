@@ -1,0 +1,18 @@
+"""Anodize: an ExecuTorch delegate that runs quantized models on Metal.
+
+Importing it registers the backend with ExecuTorch's runtime, and the operators with PyTorch.
+"""
+
+import logging
+
+# Importing torchao makes this logger warn about a deprecation that users can do nothing about.
+logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
+
+from anodize import native, recipes  # noqa: E402, F401
+from anodize.ops import dequantize  # noqa: E402, F401
+from anodize.partitioner import AnodizePartitioner  # noqa: E402
+from anodize.preprocess import AnodizeBackend  # noqa: E402
+
+native.load()
+
+__all__ = ["AnodizeBackend", "AnodizePartitioner"]

@@ -1,0 +1,1 @@
+"""The intermediate representation: values, fusion and arena planning. Loads without torch."""

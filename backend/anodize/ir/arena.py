@@ -1,0 +1,39 @@
+"""Places short-lived buffers in one arena, so that those alive together never overlap."""
+
+from collections.abc import Iterable, Sequence
+
+from anodize.ir import index as ix
+from anodize.ir.index import Index
+from anodize.ir.values import Buffer
+
+ALIGNMENT = 256  # the strictest that any Apple target asks of a buffer offset
+
+
+def aligned(length: int) -> int:
+    return -(-length // ALIGNMENT) * ALIGNMENT
+
+
+def plan_arena(uses: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, Index], Index]:
+    """Each buffer's offset and the arena's length, given the buffers that each dispatch uses.
+
+    Sizes are taken at their upper bounds. The largest buffers go first, each into the lowest gap
+    that is free for its whole life.
+    """
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for time, buffers in enumerate(uses):
+        for buffer in buffers:
+            lives[buffer] = (lives.get(buffer, (time, time))[0], time)
+    lengths = {buffer: aligned(max(ix.high(buffer.length), 1)) for buffer in lives}
+    taken: list[list[tuple[int, int]]] = [[] for _ in uses]
+    offsets: dict[Buffer, Index] = {}
+    for buffer in sorted(lives, key=lambda buffer: -lengths[buffer]):
+        first, last = lives[buffer]
+        offset = 0
+        for start, end in sorted({span for spans in taken[first : last + 1] for span in spans}):
+            if offset + lengths[buffer] <= start:
+                break
+            offset = max(offset, end)
+        offsets[buffer] = offset
+        for spans in taken[first : last + 1]:
+            spans.append((offset, offset + lengths[buffer]))
+    return offsets, max((end for spans in taken for _, end in spans), default=0)

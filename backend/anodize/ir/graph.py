@@ -1,0 +1,50 @@
+"""One delegate call: its arguments, the states it updates and the conditions it must meet."""
+
+from dataclasses import dataclass, field
+
+from anodize.ir import index as ix
+from anodize.ir.index import Index, Indices
+from anodize.ir.values import Source, Value
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An input or output. A tensor's `content` has its dimensions in memory order."""
+
+    name: str
+    content: Value | Index
+    dim_order: tuple[int, ...] = ()
+    is_boolean: bool = False  # of an argument that is not a tensor
+
+
+@dataclass(frozen=True)
+class Check:
+    """The host refuses a call unless `condition` holds. "{}" in the message takes a value."""
+
+    condition: Index
+    message: str
+    values: Indices = ()
+
+
+@dataclass(frozen=True)
+class RangeCheck:
+    """The host refuses a call unless all of an integer input lies in [minimum, maximum]."""
+
+    input: int
+    minimum: Index
+    maximum: Index
+    message: str
+
+
+@dataclass
+class Graph:
+    inputs: list[Argument] = field(default_factory=list)
+    outputs: list[Argument] = field(default_factory=list)
+    updates: dict[Source, Value] = field(default_factory=dict)  # each state's value after the call
+    checks: list[Check] = field(default_factory=list)
+    range_checks: list[RangeCheck] = field(default_factory=list)
+
+    def require(self, condition: Index, message: str, *values: Index) -> None:
+        assert ix.on_host(condition)
+        if condition != 1 and all(check.condition != condition for check in self.checks):
+            self.checks.append(Check(condition, message, values))

@@ -1,0 +1,106 @@
+"""Decides which values are stored. All others are computed inside the kernels that read them."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from anodize.ir import index as ix
+from anodize.ir import scalar as sc
+from anodize.ir.scalar import Load, Scalar
+from anodize.ir.values import Loop, Map, Reduce, Source, Update, Value, axes
+
+MAX_OPERANDS = 20  # Metal has 31 buffer slots, and merged kernels need some too
+MAX_INLINED = 48  # evaluations in one kernel: Apple's instruction cache is small
+MAX_REPEATS = 4  # evaluations of one value in one kernel
+MAX_RECOMPUTED_COST = 12  # of a value that many kernels, or a template's inner loop, would redo
+MAX_ROW_LENGTH = 65536  # elements that the threads sharing one reduction may write
+
+
+@dataclass
+class _Kernel:
+    """What has been inlined so far into the kernel of one stored value."""
+
+    operands: set[Value] = field(default_factory=set)
+    inlined: int = 0
+    row: frozenset[ix.Variable] | None = None  # the variables that its reductions depend on
+
+
+def choose_stored(results: Sequence[Value]) -> list[Value]:
+    """Marks values as `inlined`, and returns the others that `results` need, operands first.
+
+    Readers are visited before what they read, so every use of a value is known at its turn.
+    """
+    uses: dict[Value, dict[Value, list[Load]]] = defaultdict(lambda: defaultdict(list))
+    kernels: dict[Value, _Kernel] = {}
+    pending: list[tuple[int, Value]] = []
+    queued: set[Value] = set()
+
+    def queue(value: Value) -> None:
+        if value not in queued and not isinstance(value, Source):
+            queued.add(value)
+            heapq.heappush(pending, (-value.serial, value))
+
+    def note(reader: Value, scalars: Sequence[Scalar]) -> None:
+        for load in sc.loads_in(scalars):
+            if isinstance(load.value, Reduce):
+                kernels[reader].row = ix.variables_of(*load.indices)
+            elif load not in uses[load.value][reader]:
+                uses[load.value][reader].append(load)
+                kernels[reader].operands.add(load.value)
+                queue(load.value)
+
+    for result in results:
+        queue(result)
+    while pending:
+        _, value = heapq.heappop(pending)
+        readers = uses[value]
+        if (
+            isinstance(value, Map)
+            and not value.keep
+            and (value.keep is False or value.lineage <= MAX_RECOMPUTED_COST or _is_free(readers))
+            and all(_fits(value, r, kernels[r], loads) for r, loads in readers.items())
+        ):
+            for reader, loads in readers.items():
+                kernels[reader].operands.remove(value)
+                kernels[reader].inlined += len(loads)
+                note(reader, [value.definition(load.indices) for load in loads])
+            value.inlined = True
+        else:
+            kernels[value] = _Kernel()
+            note(value, value.sample())
+            if isinstance(value, Update):
+                queue(value.base)
+    return list(reversed(kernels))
+
+
+def _is_free(readers: dict[Value, list[Load]]) -> bool:
+    """One loop can redo arithmetic for less than it costs to store the result and load it."""
+    (reader, loads), *others = readers.items()
+    return not others and isinstance(reader, Loop) and len(loads) <= MAX_REPEATS
+
+
+def _fits(value: Map, reader: Value, kernel: _Kernel, loads: list[Load]) -> bool:
+    if len(kernel.operands | {*value.operands}) > MAX_OPERANDS:
+        return False
+    if kernel.inlined + len(loads) > MAX_INLINED:
+        return False
+    return not value.reduces or all(_is_row(value, reader, kernel, load) for load in loads)
+
+
+def _is_row(value: Map, reader: Value, kernel: _Kernel, load: Load) -> bool:
+    """Whether the reader's kernel can compute each element of a reduction exactly once."""
+    if not isinstance(reader, Loop):
+        return False
+    variables = ix.variables_of(*axes(reader.domain))
+    row = ix.variables_of(*load.indices)
+    rows = ix.product(variable.extent for variable in row)
+    row_length = ix.product(variable.extent for variable in variables - row)
+    return (
+        row <= variables
+        and kernel.row in (None, row)
+        and ix.at_most(rows, value.count) == 1
+        and ix.high(row_length) <= MAX_ROW_LENGTH
+        and not any(sc.lookups_in(load.indices))
+        and all(ix.within(i, 0, n) == 1 for i, n in zip(load.indices, value.shape, strict=True))
+    )

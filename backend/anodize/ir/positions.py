@@ -1,0 +1,194 @@
+"""Integer tensors seen as index expressions: which slots a write fills, which keys a mask shows."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from anodize.ir import index as ix
+from anodize.ir import scalar as sc
+from anodize.ir.dtypes import DType
+from anodize.ir.graph import Graph, RangeCheck
+from anodize.ir.index import Index, Indices
+from anodize.ir.scalar import Apply, Convert, Literal, Load, Lookup, Position, Scalar
+from anodize.ir.values import Region, Source, Value, axes, resolve
+
+INT64_LIMIT = 2**63 - 1
+FAR = 2**29  # past any key, yet a few of them still add up in 32 bits
+
+_RING_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+def _remainder(numerator: Index, divisor: int) -> Index:
+    """The host reduces its part first, so that kernels see only small numbers."""
+    known = ix.host_part(numerator)
+    return (known % divisor + numerator - known) % divisor
+
+
+_DIVISIONS = {"floor_divide": operator.floordiv, "floor_remainder": _remainder}
+
+
+def input_element(load: Load) -> Index | None:
+    """The element as the host reads it, if it is a fixed one of an integer input."""
+    number = _input_number(load)
+    if number is None or not isinstance(load.offset, int):
+        return None
+    return ix.from_atom(ix.Fact("InputElement", number, load.offset, -INT64_LIMIT, INT64_LIMIT))
+
+
+def _input_number(load: Load) -> int | None:
+    source = load.value
+    is_input = isinstance(source, Source) and source.buffer.region is Region.Input
+    return int(source.buffer.key) if is_input and not source.dtype.is_float else None
+
+
+def as_index(scalar: Scalar, read: Callable[[Load], Index | None] = input_element) -> Index | None:
+    """`scalar` as an index, if it is integer arithmetic on positions and what `read` gives."""
+    scalar = resolve(scalar)
+    if scalar.dtype not in (DType.int32, DType.int64):
+        return None
+    if isinstance(scalar, Literal):
+        return int(scalar.number)
+    if isinstance(scalar, Position):
+        return scalar.indices[0]
+    if isinstance(scalar, Load):
+        return read(scalar)
+    operands = [as_index(operand, read) for operand in scalar.operands]
+    if any(operand is None for operand in operands):
+        return None
+    if isinstance(scalar, Convert) and scalar.dtype.size >= scalar.operands[0].dtype.size:
+        return operands[0]
+    if isinstance(scalar, Apply) and len(operands) == 2:
+        divides = isinstance(operands[1], int) and operands[1] > 0 and read is input_element
+        function = (_RING_OPERATORS | _DIVISIONS if divides else _RING_OPERATORS).get(
+            scalar.function
+        )
+        return function(*operands) if function else None
+    return None
+
+
+def checked_positions(
+    graph: Graph, positions: Value, size: Index, subject: str, wraps: bool = False
+) -> Callable[[Indices], Index]:
+    """The elements of `positions` as indices into a dimension of `size`.
+
+    One that is out of range fails the call: on the host, before anything is written, when it comes
+    straight from an input, and otherwise in the kernel. If `wraps`, -1 is the last element.
+    """
+    start = -size if wraps else 0
+    everywhere = axes(positions.shape)
+    element = positions.at(everywhere)
+    symbolic = as_index(element)
+    complaint = f"{subject} is out of range"
+
+    def wrapped(index: Index) -> Index:
+        return index + size * ix.less(index, 0) if wraps else index
+
+    def computed(at: Indices) -> Index:
+        index = as_index(positions.at(at))
+        assert index is not None
+        return wrapped(index)
+
+    if symbolic is not None and ix.within(symbolic, start, size) == 1 and _is_small(symbolic):
+        return computed
+    if symbolic is not None and _has_exact_bounds(symbolic):
+        first, last = ix.extreme(symbolic, False), ix.extreme(symbolic, True)
+        inside = ix.at_most(start, first) * ix.less(last, size)
+        condition = ix.select(ix.equal(positions.count, 0), 1, inside)
+        graph.require(condition, complaint + ": {} to {} in a size of {}", first, last, size)
+        return computed
+
+    fault = complaint
+    if (whole_input := _whole_input(element, everywhere, positions.shape)) is not None:
+        graph.range_checks.append(RangeCheck(whole_input, start, size - 1, complaint + ": {}"))
+        fault = ""
+    return lambda at: wrapped(ix.from_atom(Lookup(positions.at(at), start, size, fault)))
+
+
+def _has_exact_bounds(index: Index) -> bool:
+    """Whether the index really takes the values that `extreme` gives."""
+    varying = ix.terms_of(index - ix.host_part(index))
+    return all(
+        len(atoms) == 1 and isinstance(atoms[0], ix.Variable) for atoms, _ in varying if atoms
+    )
+
+
+def _is_small(index: Index) -> bool:
+    """Whether a kernel can evaluate the index in 32 bits."""
+    steps = [a for a in ix.atoms_of(index) if isinstance(a, ix.Operation) and not a.on_host]
+    fits = max(-ix.low(index), ix.high(index)) < 2 * FAR
+    return fits and all(_is_small(operand) for step in steps for operand in step.operands)
+
+
+def _whole_input(element: Scalar, everywhere: Indices, shape: Indices) -> int | None:
+    """The input's number, if the positions are all its elements."""
+    while isinstance(element, Convert) and element.dtype is DType.int64:
+        element = element.operands[0]
+    if not isinstance(element, Load) or element.value.count != ix.product(shape):
+        return None
+    return _input_number(element) if element.offset == ix.flatten(everywhere, shape) else None
+
+
+@dataclass(frozen=True)
+class Window:
+    """A query sees the keys in [start, end), less any that the rest of its mask hides."""
+
+    start: Index
+    end: Index
+    rest: tuple[Scalar, ...]  # conditions, or one additive term
+
+
+def visible_keys(mask: Scalar, key: Index, keys: Index) -> Window:
+    """Turns a mask's comparisons of the variable `key` with positions into loop bounds."""
+    start: Index = 0
+    end = keys
+    rest = []
+    for condition in _conditions(mask):
+        margin = _margin(condition)
+        if margin is not None and not ix.variables_of(margin + key) & ix.variables_of(key):
+            end = ix.minimum(end, margin + key + 1)
+        elif margin is not None and not ix.variables_of(margin - key) & ix.variables_of(key):
+            start = ix.maximum(start, key - margin)
+        else:
+            rest.append(condition)
+    return Window(start, end, tuple(rest))
+
+
+def _conditions(mask: Scalar) -> list[Scalar]:
+    """The terms of a conjunction. An additive mask of 0 and -inf counts as one."""
+    mask = resolve(mask)
+    if isinstance(mask, Convert) and mask.dtype.is_float and mask.operands[0].dtype.is_float:
+        inner = _conditions(mask.operands[0])
+        return inner if all(term.dtype is DType.boolean for term in inner) else [mask]
+    if isinstance(mask, Apply) and mask.function == "&" and mask.dtype is DType.boolean:
+        return [term for operand in mask.operands for term in _conditions(operand)]
+    if isinstance(mask, Apply) and mask.function == "?":
+        choices = tuple(_uncast(operand) for operand in mask.operands[1:])
+        if choices == (sc.literal(0, DType.float32), sc.literal(-float("inf"), DType.float32)):
+            return _conditions(mask.operands[0])
+    return [] if mask is sc.literal(True, DType.boolean) else [mask]
+
+
+def _uncast(scalar: Scalar) -> Scalar:
+    scalar = resolve(scalar)
+    return _uncast(scalar.operands[0]) if isinstance(scalar, Convert) else scalar
+
+
+def _margin(condition: Scalar) -> Index | None:
+    """An index that is at least 0 exactly when `condition` holds."""
+    if not isinstance(condition, Apply) or condition.function not in ("<", "<=", ">", ">="):
+        return None
+    left, right = (as_index(operand, _nearby) for operand in condition.operands)
+    if left is None or right is None:
+        return None
+    margin = right - left if "<" in condition.function else left - right
+    # Clamping one number from memory cannot change how it compares with a key; two could cancel.
+    if not _is_small(margin):
+        return None
+    return margin if "=" in condition.function else margin - 1
+
+
+def _nearby(load: Load) -> Index:
+    element = input_element(load)
+    if element is None:
+        return ix.from_atom(Lookup(load, -FAR, FAR + 1, ""))
+    return ix.clamp(element, -FAR, FAR)

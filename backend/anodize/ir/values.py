@@ -1,0 +1,303 @@
+"""Tensors, each described by how its elements are computed.
+
+A value is lazy: it takes memory and a dispatch only if the scheduler decides to store it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from anodize.ir import index as ix
+from anodize.ir import scalar as sc
+from anodize.ir.dtypes import DType
+from anodize.ir.index import Index, Indices
+from anodize.ir.scalar import Load, Scalar
+
+Element = Callable[[Indices], Scalar]
+Term = Callable[[Indices, Index], Scalar]
+
+# Integer arithmetic up to this size is recomputed wherever it is used. That keeps positions and
+# masks visible to the code that turns them into host checks and loop bounds.
+MAX_TRANSPARENT_COST = 16
+MAX_TRANSPARENT_OPERANDS = 3
+LIBRARY_CALL_COST = 16
+LOOKUP_COST = 13  # a load that waits for another
+
+_serials = itertools.count()
+
+
+class Region(Enum):
+    """The schema's regions."""
+
+    Input = auto()
+    Output = auto()
+    Weight = auto()
+    State = auto()
+    Arena = auto()
+    Fault = auto()
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A dense row-major array in device memory."""
+
+    region: Region
+    dtype: DType
+    count: Index
+    key: int | str = 0  # which input, output or state
+    data: np.ndarray | None = None  # a weight or a state's first value; bfloat16 as its bits
+    file: str | None = None  # the tag of the .ptd that `data` goes to
+
+    @property
+    def length(self) -> Index:
+        return self.count * self.dtype.size
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The graph node that a value came from, for reports and profiles."""
+
+    operator: str
+    module: str
+    debug_handle: int | None = None
+
+
+_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
+
+
+@contextmanager
+def made_by(origin: Origin) -> Iterator[None]:
+    """Marks the values that are created inside."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `element` to `target[indices]` if `condition` holds."""
+
+    target: Value
+    indices: Indices
+    element: Scalar
+    condition: Index = 1
+
+    def scalars(self) -> list[Scalar]:
+        return [self.element, *(lookup.scalar for lookup in sc.lookups_in(self.indices))]
+
+
+class Value:
+    buffer: Buffer  # set by the scheduler if the value is stored
+    inlined = False  # set by the scheduler: its readers compute it
+    lineage = math.inf  # what it costs to compute from memory that is there in any case
+
+    def __init__(self, shape: Sequence[Index], dtype: DType) -> None:
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.serial = next(_serials)  # operands come first
+        self.origin = _origin.get()
+
+    @property
+    def count(self) -> Index:
+        return ix.product(self.shape)
+
+    def at(self, indices: Sequence[Index]) -> Scalar:
+        return Load(self, tuple(indices))
+
+    def definition(self, indices: Indices) -> Scalar:
+        """What a reader evaluates in place of a load, if the value is inlined."""
+        raise NotImplementedError
+
+    def sample(self) -> list[Scalar]:
+        """What computing the value evaluates, at a general position."""
+        return []
+
+
+def axes(shape: Sequence[Index], prefix: str = "axis") -> Indices:
+    """A general position in a tensor."""
+    return tuple(ix.variable(f"{prefix}{axis}", size) for axis, size in enumerate(shape))
+
+
+class Source(Value):
+    """An input, a weight, or a state as the call finds it."""
+
+    lineage = 0
+
+    def __init__(self, shape: Sequence[Index], buffer: Buffer) -> None:
+        super().__init__(shape, buffer.dtype)
+        self.buffer = buffer
+
+
+class Constant(Source):
+    def __init__(self, data: np.ndarray, dtype: DType, file: str | None = None) -> None:
+        super().__init__(data.shape, Buffer(Region.Weight, dtype, data.size, data=data, file=file))
+        self.data = data
+
+    def at(self, indices: Sequence[Index]) -> Scalar:
+        if self.data.size != 1:
+            return super().at(indices)
+        if self.dtype is DType.bfloat16:
+            widened = self.data.reshape(1).astype(np.uint32) << 16
+            return sc.literal(widened.view(np.float32).item(), self.dtype)
+        return sc.literal(self.data.item(), self.dtype)
+
+
+class Loop(Value):
+    """A value that is computed by one store at each position of `domain`."""
+
+    @property
+    def domain(self) -> Indices:
+        return self.shape
+
+    def store(self, indices: Indices) -> Store:
+        raise NotImplementedError
+
+    def sample(self) -> list[Scalar]:
+        return [] if 0 in self.domain else self.store(axes(self.domain)).scalars()
+
+
+class Map(Loop):
+    """Each element is a function of its position: elementwise operators, views, gathers.
+
+    `keep=True` always stores the value, and `keep=False` recomputes it wherever there is room.
+    """
+
+    def __init__(
+        self, shape: Sequence[Index], dtype: DType, element: Element, keep: bool | None = None
+    ) -> None:
+        super().__init__(shape, dtype)
+        self.keep = keep
+        self._element = element
+        self._definitions: dict[Indices, Scalar] = {}
+        nodes = list(sc.walk(self.sample()))
+        read = dict.fromkeys(node.value for node in nodes if isinstance(node, Load))
+        self.operands = [value for value in read if not isinstance(value, Reduce)]
+        self.reduces = len(self.operands) < len(read)
+        cost = sum(map(_cost, nodes))
+        if not keep and not self.reduces:
+            self.lineage = cost + sum(operand.lineage for operand in self.operands)
+        is_view = cost == 0 and len(self.operands) <= 1
+        is_integer_arithmetic = (
+            cost <= MAX_TRANSPARENT_COST
+            and len(self.operands) <= MAX_TRANSPARENT_OPERANDS
+            and not any(operand.dtype.is_float for operand in self.operands)
+        )
+        self.transparent = keep is None and not self.reduces and (is_view or is_integer_arithmetic)
+
+    def at(self, indices: Sequence[Index]) -> Scalar:
+        return self.definition(tuple(indices)) if self.transparent else super().at(indices)
+
+    def definition(self, indices: Indices) -> Scalar:
+        if indices not in self._definitions:
+            element = sc.literal(0, self.dtype) if 0 in self.shape else self._element(indices)
+            dtype = DType.float32 if self.dtype.is_float else self.dtype
+            self._definitions[indices] = sc.convert(element, dtype)
+        return self._definitions[indices]
+
+    def store(self, indices: Indices) -> Store:
+        return Store(self, indices, self.definition(indices))
+
+
+class Reduce(Value):
+    """Each element combines `extent` terms. `combine` names a struct of `reduce.metal`.
+
+    It is never stored itself: the map that `reduce` returns is.
+    """
+
+    inlined = True
+
+    def __init__(
+        self, shape: Sequence[Index], dtype: DType, combine: str, extent: Index, term: Term
+    ) -> None:
+        super().__init__(shape, dtype.computed_as)
+        self.combine = combine
+        self.extent = extent
+        self._term = term
+
+    def term(self, indices: Indices, step: Index) -> Scalar:
+        if self.extent == 0:
+            return sc.literal(0, self.dtype)
+        return sc.convert(self._term(indices, step), self.dtype)
+
+    def definition(self, indices: Indices) -> Scalar:
+        return self.term(indices, ix.variable(f"step{self.serial}", self.extent))
+
+
+def reduce(
+    shape: Sequence[Index],
+    dtype: DType,
+    combine: str,
+    extent: Index,
+    term: Term,
+    keep: bool | None = None,
+) -> Map:
+    """The tensor whose element `at` combines `term(at, step)` for each step below `extent`."""
+    return Map(shape, dtype, Reduce(shape, dtype, combine, extent, term).at, keep)
+
+
+class Update(Loop):
+    """`base` with some elements overwritten: `write` gives the place and the element.
+
+    It starts from a copy of `base`, which the scheduler drops when nothing else needs the original.
+    """
+
+    lineage = 0
+
+    def __init__(
+        self,
+        base: Value,
+        domain: Sequence[Index],
+        write: Callable[[Indices], tuple[Indices, Scalar]],
+    ) -> None:
+        self.base = copy(base)
+        super().__init__(base.shape, base.dtype)
+        self._domain = tuple(domain)
+        self._write = write
+
+    @property
+    def domain(self) -> Indices:
+        return self._domain
+
+    def store(self, indices: Indices) -> Store:
+        return Store(self, *self._write(indices))
+
+
+def copy(value: Value) -> Map:
+    """`value` in a buffer of its own."""
+    result = Map(value.shape, value.dtype, value.at, keep=True)
+    result.origin = result.origin or value.origin
+    return result
+
+
+def resolve(scalar: Scalar) -> Scalar:
+    """Looks through loads of inlined maps."""
+    while isinstance(scalar, Load) and scalar.value.inlined and isinstance(scalar.value, Map):
+        scalar = scalar.value.definition(scalar.indices)
+    return scalar
+
+
+def reductions_in(scalars: Sequence[Scalar]) -> list[Load]:
+    """The reductions that evaluating `scalars` computes on the way, innermost first."""
+    loads = sc.loads_in(scalars)
+    found = [load for load in loads if isinstance(load.value, Reduce)]
+    return sorted(found, key=lambda load: load.value.serial)
+
+
+def _cost(node: Scalar) -> int:
+    """Roughly the instructions that one node takes."""
+    if isinstance(node, sc.Apply):
+        return LIBRARY_CALL_COST if "::" in node.function else 1
+    if isinstance(node, sc.Convert):
+        return int(node.dtype.size < node.operands[0].dtype.computed_as.size)
+    lookups = len(list(sc.lookups_in(node.indices)))
+    return int(isinstance(node, sc.Branch)) + lookups * LOOKUP_COST

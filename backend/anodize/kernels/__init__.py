@@ -1,0 +1,1 @@
+"""Turns steps into launches: which kernel, which tile, which grid. Loads without torch."""

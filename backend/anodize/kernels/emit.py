@@ -1,0 +1,250 @@
+"""Writes scalars and indices as MSL statements, computing each only once."""
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from anodize.ir import index as ix
+from anodize.ir import scalar as sc
+from anodize.ir.dtypes import DType
+from anodize.ir.index import Index
+from anodize.ir.scalar import Load, Scalar
+from anodize.ir.values import Reduce, Store, resolve
+from anodize.kernels.launch import Kernel
+from anodize.kernels.vectors import Run, aligned_runs, lanes_for, unconditional_loads
+
+_INDEX_FORMS = {
+    "FloorDivide": "floor_divide({}, {})",
+    "Modulo": "floor_remainder({}, {})",
+    "Minimum": "min({}, {})",
+    "Maximum": "max({}, {})",
+    "Less": "int({} < {})",
+    "Equal": "int({} == {})",
+    "Select": "{} != 0 ? {} : {}",
+}
+_UNSIGNED_FORMS = {"FloorDivide": "int(uint({}) / uint({}))", "Modulo": "int(uint({}) % uint({}))"}
+
+
+class Method:
+    """One method of a kernel's `Operands`. Variables are its arguments, under their own names."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self._lines: list[str] = []
+        self._known: ChainMap[object, str] = ChainMap()
+        self._runs: dict[Load, tuple[Run, int]] = {}
+        self._numbers = itertools.count()
+
+    def finish(self, signature: str) -> None:
+        body = "".join(self._lines)
+        self.kernel.methods.append(f"\n  INLINE {signature} const {{\n{body}  }}\n")
+
+    def line(self, statement: str) -> None:
+        self._lines.append(f"{'  ' * (len(self._known.maps) + 1)}{statement}\n")
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header} {{".lstrip())
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.line("}")
+
+    @contextmanager
+    def only_if(self, condition: Index) -> Iterator[None]:
+        if condition == 1:
+            yield
+        else:
+            with self.block(f"if ({self.index(condition)} != 0)"):
+                yield
+
+    def bind(self, scalar: Scalar, text: str) -> None:
+        """From here on `scalar` is `text`, not what it would otherwise load or compute."""
+        self._known[scalar] = text
+
+    def declare(self, msl_type: str, text: str) -> str:
+        name = f"v{next(self._numbers)}"
+        self.line(f"{msl_type} {name} = {text};")
+        return name
+
+    def index(self, index: Index) -> str:
+        """An `int` expression. Whatever the host can work out arrives as a parameter."""
+        if isinstance(index, int):
+            return str(index)
+        if index not in self._known:
+            constant = ix.constant_part(index)
+            from_host = ix.host_part(index) - constant
+            terms = [self._term(term) for term in ix.terms_of(index - from_host - constant)]
+            terms += ["0" if from_host == 0 else self.kernel.parameter(from_host), str(constant)]
+            text = " + ".join(term for term in terms if term != "0")
+            self._known[index] = text if text.isidentifier() else self.declare("const int", text)
+        return self._known[index]
+
+    def scalar(self, scalar: Scalar) -> str:
+        """An expression of the type that `scalar` is computed as."""
+        if isinstance(scalar, sc.Literal):
+            return _literal(scalar.number, scalar.dtype)
+        if scalar not in self._known:
+            self._known[scalar] = self._compute(scalar)
+        return self._known[scalar]
+
+    def scalars(self, scalars: Sequence[Scalar]) -> list[str]:
+        """Like `scalar` on each, but neighbouring loads become vector loads."""
+        loads = unconditional_loads(scalars, self._known)
+        outer = self._runs
+        self._runs = dict(outer)
+        for run, members in aligned_runs({(x.value.buffer, x.offset): x for x in loads}):
+            self._runs.update({load: (run, lane) for lane, load in enumerate(members)})
+        texts = [self.scalar(scalar) for scalar in scalars]
+        self._runs = outer
+        return texts
+
+    def fill(self, arrays: Mapping[str, Sequence[Scalar]]) -> None:
+        """Writes scalars to the method's array arguments."""
+        targets = [f"{name}[{i}]" for name, array in arrays.items() for i in range(len(array))]
+        texts = self.scalars([scalar for array in arrays.values() for scalar in array])
+        for target, text in zip(targets, texts, strict=True):
+            self.line(f"{target} = {text};")
+
+    def stores(self, stores: Sequence[Store]) -> None:
+        for condition, group in itertools.groupby(stores, key=lambda store: store.condition):
+            if condition != 0:
+                with self.only_if(condition):
+                    self._store_all(list(group))
+
+    def reduction(self, load: Load, team: str = "1", member: str = "0") -> str:
+        """A loop over this thread's share of a reduction's terms, and the name of its result."""
+        value = load.value
+        assert isinstance(value, Reduce)
+        lanes = lanes_for(value.extent, DType.float32)
+        total = self.declare(value.dtype.msl, _identity(value.combine, value.dtype))
+        name = f"step{next(self._numbers)}"
+        step = ix.variable(name, value.extent // lanes)
+        end = self.index(value.extent // lanes)
+        with self.block(f"for (int {name} = {member}; {name} < {end}; {name} += {team})"):
+            terms = [value.term(load.indices, step * lanes + lane) for lane in range(lanes)]
+            for term in self.scalars(terms):
+                self.line(f"{total} = {value.combine}::combine({total}, {term});")
+        return total
+
+    def _term(self, term: ix.Term) -> str:
+        monomial, scale = term
+        factors = [self._atom(atom) for atom in monomial if not atom.on_host]
+        from_host = ix.from_terms([(tuple(atom for atom in monomial if atom.on_host), scale)])
+        return " * ".join(
+            factors if factors and from_host == 1 else [*factors, self.index(from_host)]
+        )
+
+    def _atom(self, atom: ix.Atom) -> str:
+        if isinstance(atom, ix.Variable):
+            return atom.text
+        if atom not in self._known:
+            if isinstance(atom, sc.Lookup):
+                text = self._lookup(atom)
+            else:
+                assert isinstance(atom, ix.Operation)
+                forms = _INDEX_FORMS | (_UNSIGNED_FORMS if ix.low(atom.operands[0]) >= 0 else {})
+                text = forms[atom.name].format(*map(self.index, atom.operands))
+            self._known[atom] = self.declare("const int", text)
+        return self._known[atom]
+
+    def _lookup(self, lookup: sc.Lookup) -> str:
+        found = self.scalar(sc.convert(lookup.scalar, DType.int64))
+        start, end = (f"long({self.index(bound)})" for bound in (lookup.start, lookup.end))
+        if lookup.fault:
+            with self.block(f"if ({found} < {start} || {found} >= {end})"):
+                self.line(self.kernel.fault(lookup.fault))
+        return f"int(maximum(minimum({found}, {end} - 1), {start}))"
+
+    def _compute(self, scalar: Scalar) -> str:
+        register = scalar.dtype.computed_as.msl
+        match scalar:
+            case sc.Named():
+                return scalar.name
+            case sc.Position():
+                return self.index(scalar.indices[0])
+            case Load(value=Reduce()):
+                return self.reduction(scalar)
+            case Load() if scalar.value.inlined:
+                return self.scalar(scalar.value.definition(scalar.indices))
+            case Load():
+                text = self._load(scalar)
+            case sc.Branch():
+                return self._branch(scalar)
+            case sc.Convert():
+                text = _convert(self.scalar(scalar.operands[0]), scalar.operands[0], scalar.dtype)
+            case _:
+                assert isinstance(scalar, sc.Apply)
+                text = _apply(scalar.function, [self.scalar(x) for x in scalar.operands])
+        is_narrow = scalar.dtype is not scalar.dtype.computed_as
+        return self.declare(f"const {register}", f"{register}({text})" if is_narrow else text)
+
+    def _branch(self, branch: sc.Branch) -> str:
+        result = self.declare(branch.dtype.msl, _literal(0, branch.dtype))
+        headers = (f"if ({self.index(branch.indices[0])} != 0)", "else")
+        for header, side in zip(headers, branch.operands, strict=True):
+            with self.block(header):
+                self.line(f"{result} = {self.scalar(side)};")
+        return result
+
+    def _load(self, load: Load) -> str:
+        pointer = self.kernel.pointer(load.value.buffer)
+        if load not in self._runs:
+            return f"{pointer}[{self.index(load.offset)}]"
+        run, lane = self._runs[load]
+        if run not in self._known:
+            address = f"{pointer} + {self.index(run.offset)}"
+            vector = f"*reinterpret_cast<device const {run.vector_type}*>({address})"
+            self._known[run] = self.declare(f"const {run.vector_type}", vector)
+        return run.lane(self._known[run], lane)
+
+    def _store_all(self, stores: Sequence[Store]) -> None:
+        elements = [resolve(store.element) for store in stores]
+        pending = {
+            (store.target.buffer, ix.flatten(store.indices, store.target.shape)): (
+                f"{store.target.dtype.msl}({text})"
+            )
+            for store, text in zip(stores, self.scalars(elements), strict=True)
+        }
+        for run, texts in list(aligned_runs(pending)):
+            address = f"{self.kernel.pointer(run.buffer, writes=True)} + {self.index(run.offset)}"
+            self.line(f"*reinterpret_cast<device {run.vector_type}*>({address}) = {run.of(texts)};")
+            for lane in range(run.lanes):
+                del pending[run.buffer, run.offset + lane]
+        for (buffer, offset), text in pending.items():
+            self.line(f"{self.kernel.pointer(buffer, writes=True)}[{self.index(offset)}] = {text};")
+
+
+def _apply(function: str, operands: Sequence[str]) -> str:
+    if function == "?":
+        return "{} ? {} : {}".format(*operands)
+    if function[0].isalpha():
+        return f"{function}({', '.join(operands)})"
+    return f" {function} ".join(operands) if len(operands) > 1 else function + operands[0]
+
+
+def _convert(text: str, operand: Scalar, dtype: DType) -> str:
+    """Half types convert only from float, and PyTorch wraps where a float exceeds a narrow int."""
+    if dtype is not dtype.computed_as and operand.dtype.is_float != dtype.is_float:
+        text = f"{dtype.computed_as.msl}({text})"
+    return f"{dtype.msl}({text})"
+
+
+def _literal(number: float, dtype: DType) -> str:
+    if dtype is DType.boolean:
+        return "true" if number else "false"
+    if not dtype.is_float:
+        digits = str(number) if abs(number) < 2**31 else f"{int(number) % 2**64:#x}ul"
+        return f"{dtype.msl}({digits})"
+    if math.isnan(number):
+        return "NAN"
+    magnitude = "INFINITY" if abs(number) >= 2.0**128 - 2.0**103 else f"{abs(float(number))!r}f"
+    return f"(-{magnitude})" if math.copysign(1, number) < 0 else magnitude
+
+
+def _identity(combine: str, dtype: DType) -> str:
+    limit = math.inf if dtype.is_float else 2 ** (8 * dtype.size - 1)
+    lowest, highest = (0, 1) if dtype is DType.boolean else (-limit, limit - 1)
+    return _literal({"Sum": 0, "Product": 1, "Maximum": lowest, "Minimum": highest}[combine], dtype)

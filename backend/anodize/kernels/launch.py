@@ -1,0 +1,132 @@
+"""One dispatch, and the source of its kernel."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from anodize.ir import index as ix
+from anodize.ir.dtypes import DType
+from anodize.ir.index import Index
+from anodize.ir.values import Buffer, Origin, Region, Value
+
+_INCLUDE = re.compile(r'^#include "(\w+\.metal)"\n', re.MULTILINE)
+_COMMENT = re.compile(r" *//.*")
+
+
+@dataclass
+class Binding:
+    slot: int
+    reads: bool = False
+    writes: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str
+    source: tuple[str, ...]  # to be concatenated
+    macros: Mapping[str, Index]
+    bindings: Mapping[Buffer, Binding]
+    parameters: tuple[Index, ...]
+    threadgroups: tuple[Index, Index, Index]
+    threads: Index
+    guard: Index
+    label: str
+    origins: tuple[Origin, ...]
+
+
+class Kernel:
+    """Collects what generated code refers to, and wraps that code in an entry point.
+
+    The code consists of methods of a struct `Operands`, whose fields are the bound buffers. A
+    template is a struct of a `.metal` file, with a type `Shared` for its threadgroup memory and a
+    function `run`.
+    """
+
+    def __init__(self, faults: list[str]) -> None:
+        self.methods: list[str] = []
+        self._bindings: dict[Buffer, Binding] = {}
+        self._parameters: dict[Index, int] = {}
+        self._faults = faults  # the messages of the whole program
+        self._fault_flag = Buffer(Region.Fault, DType.uint32, 1)
+
+    def pointer(self, buffer: Buffer, writes: bool = False) -> str:
+        binding = self._bindings.setdefault(buffer, Binding(len(self._bindings)))
+        binding.writes |= writes
+        binding.reads |= not writes
+        return f"buffer{binding.slot}"
+
+    def parameter(self, index: Index) -> str:
+        return f"parameters[{self._parameters.setdefault(index, len(self._parameters))}]"
+
+    def fault(self, message: str) -> str:
+        """A statement that fails the call. Only the message's number reaches the source."""
+        if message not in self._faults:
+            self._faults.append(message)
+        code = self._faults.index(message) + 1
+        return f"{self.pointer(self._fault_flag, writes=True)}[0] = {code}u;"
+
+    def launch(
+        self,
+        family: str,
+        template: str,
+        *,
+        macros: Mapping[str, Index],
+        threadgroups: Sequence[Index],
+        threads: Index,
+        label: str,
+        values: Iterable[Value],
+        guard: Index = 1,
+    ) -> Launch:
+        """Runs `template` of the file `metal/<family>.metal` on the generated methods."""
+        across, down, deep = (*threadgroups, 1, 1)[:3]
+        assert all(map(ix.on_host, (across, down, deep, threads, guard)))
+        entry = f"anodize_{family}"
+        return Launch(
+            entry,
+            (*library(f"{family}.metal"), self._operands() + self._entry_point(entry, template)),
+            macros,
+            self._bindings,
+            tuple(self._parameters),
+            (across, down, deep),
+            threads,
+            guard,
+            label,
+            tuple(value.origin for value in values if value.origin),
+        )
+
+    def _fields(self) -> list[str]:
+        fields = [
+            f"device {'' if use.writes else 'const '}{buffer.dtype.msl}* buffer{use.slot}"
+            for buffer, use in self._bindings.items()
+        ]
+        return [*fields, "constant int* parameters"] if self._parameters else fields
+
+    def _operands(self) -> str:
+        fields = "".join(f"  {field};\n" for field in self._fields())
+        return f"\nstruct Operands {{\n{fields}{''.join(self.methods)}}};\n"
+
+    def _entry_point(self, entry: str, template: str) -> str:
+        fields = self._fields()
+        arguments = "".join(f"    {f} [[buffer({slot})]],\n" for slot, f in enumerate(fields))
+        names = ", ".join(field.split()[-1] for field in fields)
+        return f"""
+typedef {template} Template;
+
+[[kernel]] void {entry}(
+{arguments}    uint3 group [[threadgroup_position_in_grid]],
+    uint thread_index [[thread_index_in_threadgroup]]) {{
+  threadgroup Template::Shared shared;
+  const Operands operands = {{{names}}};
+  Template::run(operands, shared, int3(group), int(thread_index));
+}}
+"""
+
+
+@cache
+def library(name: str) -> tuple[str, ...]:
+    """The text of a `.metal` file after those it includes, since a device has no files."""
+    text = files("anodize").joinpath("metal", name).read_text()
+    included = [part for header in _INCLUDE.findall(text) for part in library(header)]
+    return tuple(dict.fromkeys([*included, _COMMENT.sub("", _INCLUDE.sub("", text))]))

@@ -1,0 +1,139 @@
+"""The generated half of a matmul kernel: how it loads its operands and stores its results."""
+
+import operator
+from functools import reduce
+
+import numpy as np
+
+from anodize.ir import index as ix
+from anodize.ir import scalar as sc
+from anodize.ir.dtypes import DType
+from anodize.ir.epilogue import Section
+from anodize.ir.index import Index
+from anodize.ir.prologue import Factored, factor
+from anodize.ir.scalar import Load, Scalar
+from anodize.ir.schedule import MatmulStep
+from anodize.ir.templates import CHUNK, SLICE, LowBit, Matmul, gather_rows
+from anodize.ir.values import Value
+from anodize.ir.views import broadcast_at, padded_at
+from anodize.kernels.emit import Method
+from anodize.kernels.launch import Kernel
+
+ZERO = sc.literal(0, DType.float32)
+
+
+class MatmulOperands:
+    def __init__(self, step: MatmulStep, faults: list[str]) -> None:
+        self.step = step
+        self.matmul = step.sections[0].matmuls[0]
+        self.right = _merged_right(step.sections)
+        self.columns = self.right.shape[-2]
+        self._chunk_length = CHUNK if isinstance(self.right, LowBit) else SLICE
+        self.chunks = ix.ceil_divide(self.matmul.depth, self._chunk_length)
+        self._faults = faults
+        self._batch = ix.variable("batch", self.matmul.batch)
+        self._row = ix.variable("row", self.matmul.rows)
+
+    @property
+    def chunk_type(self) -> str:
+        right = self.right
+        return (
+            f"LowBitChunk<{right.bits}, {right.run}>" if isinstance(right, LowBit) else "DenseChunk"
+        )
+
+    def kernel(self, normalizes: bool) -> Kernel:
+        kernel = Kernel(self._faults)
+        sizes = {"rows": self.matmul.rows, "columns": self.columns, "chunks": self.chunks}
+        for name, size in (sizes | {"normalizes": int(normalizes)}).items():
+            method = Method(kernel)
+            method.line(f"return {method.index(size)};")
+            method.finish(f"int {name}()")
+        self._write_left(Method(kernel), normalizes)
+        self._write_row_scale(Method(kernel), normalizes)
+        self._write_right(Method(kernel))
+        self._write_store(Method(kernel))
+        return kernel
+
+    def _factored(self, depth: Index) -> Factored:
+        factored = factor(self.matmul, (self._batch, self._row, depth))
+        assert factored is not None
+        return factored
+
+    def _write_left(self, method: Method, normalizes: bool) -> None:
+        first = ix.variable("slice", self.chunks * (self._chunk_length // SLICE)) * SLICE
+        depths = [first + lane for lane in range(SLICE)]
+
+        def padded(depth: Index, element: Scalar) -> Scalar:
+            return sc.branch(ix.less(depth, self.matmul.depth), lambda: element, lambda: ZERO)
+
+        if normalizes:
+            parts = {depth: self._factored(depth) for depth in depths}
+            elements = [padded(depth, part.element) for depth, part in parts.items()]
+            statistic = reduce(operator.add, [padded(k, part.term) for k, part in parts.items()])
+        else:
+            elements = [padded_at(self.matmul.left, (self._batch, self._row, k)) for k in depths]
+            statistic = ZERO
+        method.fill({"x": elements, "statistic": [statistic]})
+        method.finish(
+            "void left(int batch, int row, int slice, thread float* x, thread float* statistic)"
+        )
+
+    def _write_row_scale(self, method: Method, normalizes: bool) -> None:
+        scale = sc.literal(1, DType.float32)
+        if normalizes:
+            factored = self._factored(0)
+            method.bind(factored.total, "statistic")
+            scale = factored.scale
+        method.line(f"return {method.scalar(scale)};")
+        method.finish("float row_scale(int batch, int row, float statistic)")
+
+    def _write_right(self, method: Method) -> None:
+        right = self.right
+        column = ix.variable("column", self.columns)
+        chunk = ix.variable("chunk", self.chunks)
+        place = "int batch, int column, int chunk"
+        if isinstance(right, LowBit):
+            words = [right.words.at((column, chunk * right.bits + i)) for i in range(right.bits)]
+            runs = [right.parameters(column, chunk * CHUNK + k) for k in range(0, CHUNK, right.run)]
+            scales, offsets = zip(*runs, strict=True)
+            method.fill({"words": words, "scales": scales, "offsets": offsets})
+            arrays = "thread uint* words, thread float* scales, thread float* offsets"
+            method.finish(f"void codes({place}, {arrays})")
+        else:
+            line = (self._batch, column)[-len(right.shape) + 1 :]
+            method.fill({"x": [padded_at(right, (*line, chunk * SLICE + i)) for i in range(SLICE)]})
+            method.finish(f"void right({place}, thread float* x)")
+
+    def _write_store(self, method: Method) -> None:
+        for section in self.step.sections:
+            pairs = method.index(ix.ceil_divide(section.columns, 2))
+            is_last = section is self.step.sections[-1]
+            with method.block("" if is_last else f"if (pair < {pairs})"):
+                for result, name in zip(section.results, ("first", "second"), strict=True):
+                    method.bind(result, method.scalar(_with_bias(result, name)))
+                method.stores(section.stores)
+                method.line("return;")
+            if not is_last:
+                method.line(f"pair -= {pairs};")
+        method.finish("void store(int batch, int row, int pair, float first, float second)")
+
+
+def _with_bias(result: Load, name: str) -> Scalar:
+    matmul = result.value
+    assert isinstance(matmul, Matmul)
+    batch, _, column = result.indices
+    total: Scalar = sc.Named(name, DType.float32)
+    if matmul.bias is None:
+        return total
+    return total + broadcast_at(matmul.bias, (batch, ix.minimum(column, matmul.columns - 1)))
+
+
+def _merged_right(sections: list[Section]) -> Value:
+    """The weights of all sections as one matrix, with the columns of each pair side by side."""
+    weights = [matmul.right for section in sections for matmul in section.matmuls]
+    if len(sections) == 1 and not sections[0].reorders:
+        return weights[0]
+    rows: list[np.ndarray] = []
+    for section in sections:
+        rows.append(section.weight_rows() + sum(map(len, rows)))
+    return gather_rows(weights, np.concatenate(rows))

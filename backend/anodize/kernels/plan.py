@@ -1,0 +1,36 @@
+"""From a graph to its launches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anodize.ir.graph import Graph
+from anodize.ir.schedule import MatmulStep, Step, schedule
+from anodize.ir.templates import Attention
+from anodize.ir.values import Loop
+from anodize.kernels.attention import launch_attention
+from anodize.kernels.launch import Launch
+from anodize.kernels.loops import launch_loops
+from anodize.kernels.matmul import launch_matmul
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    launches: list[Launch]
+    faults: list[str]  # what a kernel may report
+
+
+def plan(graph: Graph) -> Plan:
+    faults: list[str] = []
+    launches = [launch for step in schedule(graph) for launch in _launches(step, faults)]
+    return Plan(graph, launches, faults)
+
+
+def _launches(step: Step, faults: list[str]) -> Iterator[Launch]:
+    first = step.values[0]
+    if isinstance(step, MatmulStep):
+        yield from launch_matmul(step, faults)
+    elif isinstance(first, Attention):
+        yield from launch_attention(first, faults)
+    elif loops := [v for v in step.values if isinstance(v, Loop) and 0 not in v.domain]:
+        yield launch_loops(loops, faults)

@@ -1,0 +1,26 @@
+"""Tensors made from numbers. They exist only as expressions unless something needs them stored."""
+
+from anodize.ir import scalar as sc
+from anodize.ir.dtypes import DType
+from anodize.ir.index import Index, Indices
+from anodize.ir.scalar import Number, Scalar
+from anodize.ir.values import Map, Value
+from anodize.lowering.elementwise import element_of
+from anodize.lowering.registry import Op, lowers
+
+
+@lowers("full", "full_like", "fill.Scalar", "scalar_tensor", folds=False)
+def full(op: Op, *arguments: Index | Number) -> Value:
+    return Map(op.shape, op.dtype, lambda at: element_of(arguments[-1], at, op.dtype))
+
+
+@lowers("arange")
+def arange(op: Op, *limits: Index | Number) -> Value:
+    start, _, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    exact = DType.float32 if op.dtype.is_float else DType.int64
+
+    def element(at: Indices) -> Scalar:
+        steps = sc.convert(sc.position(at[0]), exact) * element_of(step, at, exact)
+        return steps if start == 0 else steps + element_of(start, at, exact)
+
+    return Map(op.shape, op.dtype, element)

@@ -1,0 +1,118 @@
+"""Which function lowers which operator, and what that function is given."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+
+from anodize.ir.dtypes import DType
+from anodize.ir.graph import Graph
+from anodize.ir.index import Indices
+from anodize.lowering.sizes import Sizes
+from anodize.lowering.tensors import dtype_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass
+class Op:
+    """The node being lowered."""
+
+    node: torch.fx.Node
+    graph: Graph
+    sizes: Sizes
+
+    @cached_property
+    def example(self) -> Any:
+        """The traced result, or the first of several."""
+        traced = self.node.meta["val"]
+        return traced[0] if isinstance(traced, (tuple, list)) else traced
+
+    @cached_property
+    def shape(self) -> Indices:
+        return self.sizes.shape(self.example)
+
+    @cached_property
+    def dtype(self) -> DType:
+        return dtype_of(self.example.dtype)
+
+    @property
+    def dtypes(self) -> list[DType]:
+        """Of an operator with several results."""
+        return [dtype_of(result.dtype) for result in self.node.meta["val"]]
+
+    @property
+    def place(self) -> str:
+        """The operator and its module, for a message."""
+        module = module_of(self.node)
+        return (
+            f"{short_name(self.node.target)} in {module}"
+            if module
+            else short_name(self.node.target)
+        )
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    keywords: frozenset[str]  # the keyword-only arguments that it cares about
+    whole: bool
+    folds: bool
+
+
+LOWERINGS: dict[Any, Lowering] = {}
+
+
+def lowers(*operators: Any, whole: bool = False, folds: bool = True) -> Callable[[F], F]:
+    """Registers a function for operators named like "add", "pow.Scalar" or "torchao::name".
+
+    A name with no overload covers them all. The function takes an `Op` and then the schema's
+    positional arguments, with tensors as values and symbolic integers as indices. It raises
+    `Unsupported` for whatever it cannot do.
+
+    `whole` asks ExecuTorch not to decompose the operator. Unless `folds` is False, a call on
+    constants alone runs at export.
+    """
+
+    def register(function: F) -> F:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        for operator in operators:
+            is_aten = isinstance(operator, str) and "::" not in operator
+            key = f"aten::{operator}" if is_aten else operator
+            assert key not in LOWERINGS, f"{key} has two lowerings"
+            LOWERINGS[key] = Lowering(function, keywords, whole, folds)
+        return function
+
+    return register
+
+
+def schema_of(target: Any) -> torch.FunctionSchema | None:
+    """The schema of an ATen or Edge operator. Python's operators have none."""
+    overload = target if isinstance(target, torch._ops.OpOverload) else getattr(target, "_op", None)
+    return getattr(overload, "_schema", None)
+
+
+def lowering_for(target: Any) -> Lowering | None:
+    schema = schema_of(target)
+    if schema is None:
+        return LOWERINGS.get(target)
+    exact = LOWERINGS.get(f"{schema.name}.{schema.overload_name or 'default'}")
+    return None if schema.is_mutable else exact or LOWERINGS.get(schema.name)
+
+
+def short_name(target: Any) -> str:
+    schema = schema_of(target)
+    name = schema.name.split("::")[1] if schema else str(target.__name__)
+    is_cast = name in ("_to_copy", "_to_dim_order_copy")
+    return "to" if is_cast else name.strip("_")
+
+
+def module_of(node: torch.fx.Node) -> str:
+    """The path of the innermost module whose `forward` made the node."""
+    stack = node.meta.get("nn_module_stack") or {"": ("", "")}
+    path: str = list(stack.values())[-1][0]
+    return path

@@ -1,0 +1,112 @@
+"""Gives the symbols of a traced graph their meaning in terms of the call's arguments."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy import functions
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from anodize.ir import index as ix
+from anodize.ir.graph import Graph
+from anodize.ir.index import Index, Indices
+from anodize.lowering.tensors import Unsupported
+
+MAX_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
+
+
+def positive(divisor: Index) -> Index:
+    if ix.low(divisor) < 0 or divisor == 0:
+        raise Unsupported("a size is divided by a number that may not be positive")
+    return divisor
+
+
+_FUNCTIONS: dict[Any, Callable[..., Index]] = {
+    sympy.Add: lambda *terms: sum(terms),
+    sympy.Mul: lambda *factors: ix.product(factors),
+    functions.Max: lambda *operands: reduce(ix.maximum, operands),
+    functions.Min: lambda *operands: reduce(ix.minimum, operands),
+    functions.FloorDiv: lambda a, b: a // positive(b),
+    functions.CleanDiv: lambda a, b: a // positive(b),
+    functions.Mod: lambda a, b: a % positive(b),
+    functions.PythonMod: lambda a, b: a % positive(b),
+}
+
+
+class Sizes:
+    def __init__(self, graph: Graph, ranges: Mapping[sympy.Expr, ValueRanges[Any]]) -> None:
+        self._graph = graph
+        self._ranges = ranges
+        self._known: dict[sympy.Expr, Index] = {}
+        self._compound: dict[sympy.Expr, sympy.Expr] = {}
+
+    def bind(self, traced: int | torch.SymInt, actual: Index, name: str) -> None:
+        """Notes that `traced` is `actual` in a call, unless it can be worked out already."""
+        if isinstance(traced, int):
+            return
+        expression = traced.node.expr
+        unknown = self._renamed(expression).free_symbols - self._known.keys()
+        if not unknown:
+            return
+        symbol = unknown.pop()
+        scale = sympy.expand(expression.subs(symbol, symbol + 1) - expression)
+        if scale.is_Integer and scale > 0 and (offset := expression - scale * symbol).is_Integer:
+            self._define(
+                symbol, actual, self._bounds(traced, symbol), name, int(scale), int(offset)
+            )
+        else:
+            # A partition may see only the product of two sizes, say. That is then a size itself.
+            stand_in = self._compound[expression] = sympy.Dummy(integer=True, nonnegative=True)
+            self._define(stand_in, actual, self._bounds(traced, expression), name)
+
+    def index(self, traced: int | torch.SymInt) -> Index:
+        return traced if isinstance(traced, int) else self._convert(self._renamed(traced.node.expr))
+
+    def shape(self, tensor: torch.Tensor) -> Indices:
+        shape = tuple(self.index(size) for size in tensor.shape)
+        if any(ix.high(size) > MAX_ELEMENTS for size in shape):
+            raise Unsupported("a dynamic size has no upper bound: give its Dim a max")
+        if ix.high(ix.product(shape)) > MAX_ELEMENTS:
+            raise Unsupported(f"a tensor may have more than {MAX_ELEMENTS} elements")
+        return shape
+
+    def _bounds(self, traced: torch.SymInt, expression: sympy.Expr) -> ValueRanges[Any]:
+        """The user's ranges, where there are some: tracing assumes that no size is 0 or 1."""
+        assert traced.node.shape_env is not None
+        ranges = dict(traced.node.shape_env.var_to_range) | dict(self._ranges)
+        return bound_sympy(expression, ranges)
+
+    def _define(
+        self,
+        symbol: sympy.Expr,
+        actual: Index,
+        bounds: ValueRanges[Any],
+        name: str,
+        scale: int = 1,
+        offset: int = 0,
+    ) -> None:
+        value = (actual - offset) // scale
+        lowest = int(bounds.lower) if bounds.lower.is_Integer else ix.low(value)
+        highest = int(bounds.upper) if bounds.upper.is_Integer else ix.high(value)
+        first, last = lowest * scale + offset, highest * scale + offset
+        inside = ix.at_most(lowest, value) * ix.at_most(value, highest)
+        self._graph.require(inside, f"{name} is {{}}, outside {first} to {last}", actual)
+        self._known[symbol] = ix.clamp(value, lowest, highest)
+
+    def _renamed(self, expression: sympy.Expr) -> sympy.Expr:
+        return expression.subs(self._compound) if self._compound else expression
+
+    def _convert(self, expression: sympy.Expr) -> Index:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._known:
+            return self._known[expression]
+        if expression.is_Symbol:
+            raise Unsupported("a size depends on the data")
+        if isinstance(expression, sympy.Pow) and expression.exp.is_Integer and expression.exp > 0:
+            return ix.product([self._convert(expression.base)] * int(expression.exp))
+        if expression.func not in _FUNCTIONS:
+            raise Unsupported(f"the size {expression} is not integer arithmetic")
+        return _FUNCTIONS[expression.func](*map(self._convert, expression.args))

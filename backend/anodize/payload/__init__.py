@@ -1,0 +1,1 @@
+"""Writes and reads the flatbuffer that the runtime executes. Loads without torch."""

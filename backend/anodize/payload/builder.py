@@ -1,0 +1,170 @@
+"""Writes a plan out as the schema's `Program`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from anodize.ir import index as ix
+from anodize.ir.arena import plan_arena
+from anodize.ir.graph import Argument
+from anodize.ir.index import Index
+from anodize.ir.values import Buffer, Region, Value
+from anodize.kernels.launch import Binding, Launch
+from anodize.kernels.plan import Plan
+from anodize.payload import schema
+from anodize.payload.container import FORMAT_VERSION
+from anodize.payload.expressions import ExpressionTable
+from anodize.payload.weights import Chunk
+
+MSL_VERSION = 3 << 16 | 1
+
+T = TypeVar("T")
+
+
+def constant_buffers(plan: Plan) -> Iterator[Buffer]:
+    """The weights, and the first values of states, that a plan needs stored."""
+    for launch in plan.launches:
+        yield from (buffer for buffer in launch.bindings if buffer.data is not None)
+
+
+def build_program(plan: Plan, places: Mapping[Buffer, tuple[Chunk, int]]) -> schema.ProgramT:
+    return _Builder(plan, places).program()
+
+
+def _table(kind: type[T], /, **fields: Any) -> T:
+    table = kind()
+    assert fields.keys() <= vars(table).keys()
+    vars(table).update(fields)
+    return table
+
+
+def _number(numbers: dict[T, int], item: T) -> int:
+    return numbers.setdefault(item, len(numbers))
+
+
+class _Builder:
+    def __init__(self, plan: Plan, places: Mapping[Buffer, tuple[Chunk, int]]) -> None:
+        self.plan = plan
+        self.places = places
+        self.texts: dict[str, int] = {}
+        self.chunks: dict[Chunk, int] = {}
+        self.states: dict[Buffer, int] = {}
+        self.kernels: dict[tuple[str, tuple[int, ...], tuple[tuple[str, int], ...]], int] = {}
+        self.expressions = ExpressionTable(self.text)
+        self.expression = self.expressions.add
+        self.arena_offsets, self.arena_length = plan_arena(
+            [[b for b in launch.bindings if b.region is Region.Arena] for launch in plan.launches]
+        )
+
+    def text(self, text: str) -> int:
+        return _number(self.texts, text)
+
+    def program(self) -> schema.ProgramT:
+        graph = self.plan.graph
+        dispatches = [self.dispatch(launch) for launch in self.plan.launches]
+        states = [self.state(buffer) for buffer in self.states]
+        return _table(
+            schema.ProgramT,
+            version=FORMAT_VERSION,
+            mslVersion=MSL_VERSION,
+            mathMode=schema.MathMode.Safe,
+            inputs=[self.argument(argument) for argument in graph.inputs],
+            outputs=[self.argument(argument) for argument in graph.outputs],
+            checks=[
+                _table(
+                    schema.CheckT,
+                    condition=self.expression(check.condition),
+                    message=check.message,
+                    values=[self.expression(value) for value in check.values],
+                )
+                for check in graph.checks
+            ],
+            rangeChecks=[
+                _table(
+                    schema.RangeCheckT,
+                    input=check.input,
+                    minimum=self.expression(check.minimum),
+                    maximum=self.expression(check.maximum),
+                    message=check.message,
+                )
+                for check in dict.fromkeys(graph.range_checks)
+            ],
+            chunks=[
+                _table(schema.ChunkT, key=c.key, length=len(c.data), checksum=c.checksum)
+                for c in self.chunks
+            ],
+            states=states,
+            arenaLength=self.expression(self.arena_length),
+            faults=self.plan.faults,
+            kernels=[
+                _table(
+                    schema.KernelT,
+                    entry=entry,
+                    source=list(source),
+                    macros=[_table(schema.MacroT, name=n, value=value) for n, value in macros],
+                )
+                for entry, source, macros in self.kernels
+            ],
+            dispatches=dispatches,
+            expressions=self.expressions.entries,
+            texts=list(self.texts),
+        )
+
+    def argument(self, argument: Argument) -> schema.ArgumentT:
+        content = argument.content
+        if not isinstance(content, Value):
+            kind = schema.Kind.Boolean if argument.is_boolean else schema.Kind.Integer
+            value = self.expression(content)
+            return _table(schema.ArgumentT, name=argument.name, kind=kind, value=value)
+        sizes = dict(zip(argument.dim_order, content.shape, strict=True))
+        return _table(
+            schema.ArgumentT,
+            name=argument.name,
+            kind=schema.Kind.Tensor,
+            dtype=content.dtype.scalar_type,
+            sizes=[self.expression(sizes[dimension]) for dimension in sorted(sizes)],
+            dimOrder=list(argument.dim_order),
+            capacity=ix.high(content.count) * content.dtype.size,
+        )
+
+    def state(self, buffer: Buffer) -> schema.StateT:
+        state = _table(schema.StateT, name=buffer.key, length=buffer.length)
+        if buffer.data is not None:
+            chunk, state.initialOffset = self.places[buffer]
+            state.initialChunk = _number(self.chunks, chunk)
+        return state
+
+    def dispatch(self, launch: Launch) -> schema.DispatchT:
+        macros = tuple((name, self.expression(value)) for name, value in launch.macros.items())
+        kernel = (launch.entry, tuple(map(self.text, launch.source)), macros)
+        handles = (origin.debug_handle for origin in launch.origins)
+        return _table(
+            schema.DispatchT,
+            kernel=_number(self.kernels, kernel),
+            guard=self.expression(launch.guard),
+            bindings=[self.binding(buffer, use) for buffer, use in launch.bindings.items()],
+            parameters=[self.expression(parameter) for parameter in launch.parameters],
+            threadgroups=[self.expression(count) for count in launch.threadgroups],
+            threads=self.expression(launch.threads),
+            label=self.text(launch.label),
+            module=self.text(launch.origins[0].module if launch.origins else ""),
+            debugHandles=sorted({handle for handle in handles if handle is not None}),
+        )
+
+    def binding(self, buffer: Buffer, use: Binding) -> schema.BindingT:
+        offset: Index = self.arena_offsets.get(buffer, 0)
+        index = buffer.key
+        if buffer.region is Region.Weight:
+            chunk, offset = self.places[buffer]
+            index = _number(self.chunks, chunk)
+        elif buffer.region is Region.State:
+            index = _number(self.states, buffer)
+        access = schema.Access.ReadWrite if use.reads else schema.Access.Write
+        return _table(
+            schema.BindingT,
+            region=getattr(schema.Region, buffer.region.name),
+            access=access if use.writes else schema.Access.Read,
+            dtype=buffer.dtype.scalar_type,
+            index=index,
+            offset=self.expression(offset),
+            length=self.expression(buffer.length),
+        )

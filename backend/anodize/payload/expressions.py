@@ -1,0 +1,71 @@
+"""Index expressions to the schema's flat list, and that list to numbers."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from anodize.ir import index as ix
+from anodize.ir.index import Index
+from anodize.payload import schema
+
+_NAMES = {number: name for name, number in vars(schema.Operation).items() if name[0].isupper()}
+_FUNCTIONS = ix.ARITHMETIC | {"Add": operator.add, "Multiply": operator.mul}
+
+
+class ExpressionTable:
+    """Each distinct expression is entered once, after its operands."""
+
+    def __init__(self, text: Callable[[str], int]) -> None:
+        self.entries: list[schema.ExpressionT] = []
+        self._numbers: dict[object, int] = {}
+        self._text = text
+
+    def add(self, index: Index) -> int:
+        if isinstance(index, int):
+            return self._entry("Constant", value=index)
+        if index not in self._numbers:
+            self._numbers[index] = self._fold("Add", [self._term(term) for term in index.terms])
+        return self._numbers[index]
+
+    def _term(self, term: ix.Term) -> int:
+        monomial, scale = term
+        factors = [self._atom(atom) for atom in monomial]
+        return self._fold("Multiply", factors + [self.add(scale)] * (scale != 1 or not factors))
+
+    def _atom(self, atom: ix.Atom) -> int:
+        if isinstance(atom, ix.Operation):
+            return self._entry(atom.name, *map(self.add, atom.operands))
+        assert isinstance(atom, ix.Fact), f"the host does not know {atom.text}"
+        subject = self._text(atom.subject) if isinstance(atom.subject, str) else atom.subject
+        part = self.add(atom.part) if atom.operation == "InputElement" else atom.part
+        return self._entry(atom.operation, subject, part)
+
+    def _fold(self, operation: str, operands: Sequence[int]) -> int:
+        return reduce(lambda left, right: self._entry(operation, left, right), operands)
+
+    def _entry(self, operation: str, a: int = 0, b: int = 0, c: int = 0, value: int = 0) -> int:
+        key = (operation, a, b, c, value)
+        if key not in self._numbers:
+            entry = schema.ExpressionT()
+            entry.operation = getattr(schema.Operation, operation)
+            entry.a, entry.b, entry.c, entry.value = a, b, c, value
+            self._numbers[key] = len(self.entries)
+            self.entries.append(entry)
+        return self._numbers[key]
+
+
+def evaluate(
+    expressions: Sequence[schema.ExpressionT], fact: Callable[[str, int, int], int]
+) -> list[int]:
+    """What the runtime would compute, if `fact(operation, a, b)` described the call and device."""
+    values: list[int] = []
+    for entry in expressions:
+        name = _NAMES[entry.operation]
+        if name == "Constant":
+            values.append(entry.value)
+        elif name in _FUNCTIONS:
+            operands = (entry.a, entry.b, entry.c)[: 3 if name == "Select" else 2]
+            values.append(_FUNCTIONS[name](*(values[operand] for operand in operands)))
+        else:
+            values.append(fact(name, entry.a, entry.b))
+    return values

@@ -1,0 +1,79 @@
+"""Packs constant buffers into the chunks that become ExecuTorch's named data."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from anodize.ir.arena import aligned
+from anodize.ir.values import Buffer
+from anodize.payload.container import checksum
+
+PAGE = 16 << 10  # Metal wraps whole pages without a copy
+CHUNK_TARGET = 64 << 20
+
+
+@dataclass(eq=False)
+class Chunk:
+    data: bytes
+    checksum: int
+    file: str | None  # the tag of the .ptd that holds it; None for the .pte
+
+    @property
+    def key(self) -> str:
+        return f"anodize_{self.checksum:016x}_{len(self.data):x}"
+
+
+@dataclass
+class _Tensor:
+    data: np.ndarray
+    buffers: list[Buffer] = field(default_factory=list)
+    users: set[str] = field(default_factory=set)
+
+
+def pack_weights(used_by: Mapping[str, Iterable[Buffer]]) -> dict[Buffer, tuple[Chunk, int]]:
+    """Each buffer's chunk and offset, given the buffers of each method.
+
+    Equal contents are stored once, whatever their names. Tensors share a chunk only if the same
+    methods use them, so loading a method loads nothing that it does not need.
+    """
+    tensors: dict[bytes, _Tensor] = {}
+    for method, buffers in used_by.items():
+        for buffer in dict.fromkeys(buffers):
+            assert buffer.data is not None
+            data = np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
+            tensor = tensors.setdefault(xxhash.xxh3_128_digest(data.data), _Tensor(data))
+            tensor.buffers.append(buffer)
+            tensor.users.add(method)
+
+    batches: dict[tuple[frozenset[str], str | None], list[list[_Tensor]]] = defaultdict(list)
+    room: dict[object, int] = defaultdict(int)
+    for tensor in tensors.values():
+        kind = (frozenset(tensor.users), tensor.buffers[0].file)
+        if not batches[kind] or len(tensor.data) > room[kind]:
+            batches[kind].append([])
+            room[kind] = CHUNK_TARGET
+        batches[kind][-1].append(tensor)
+        room[kind] -= aligned(len(tensor.data))
+
+    places: dict[Buffer, tuple[Chunk, int]] = {}
+    for (_, file), batch_list in batches.items():
+        for batch in batch_list:
+            places |= _pack_chunk(batch, file)
+    return places
+
+
+def _pack_chunk(tensors: list[_Tensor], file: str | None) -> dict[Buffer, tuple[Chunk, int]]:
+    pieces: list[bytes | memoryview] = []
+    offsets: dict[Buffer, int] = {}
+    length = 0
+    for tensor in tensors:
+        offsets |= dict.fromkeys(tensor.buffers, length)
+        padded = aligned(max(len(tensor.data), 1))
+        pieces += [tensor.data.data, bytes(padded - len(tensor.data))]
+        length += padded
+    data = b"".join([*pieces, bytes(-length % PAGE)])
+    chunk = Chunk(data, checksum(data), file)
+    return {buffer: (chunk, offset) for buffer, offset in offsets.items()}

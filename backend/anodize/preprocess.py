@@ -1,0 +1,68 @@
+"""Compiles partitions into payloads and weights."""
+
+from typing import final
+
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
+
+from anodize.ir.values import Buffer
+from anodize.kernels.plan import Plan, plan
+from anodize.lowering.program import lower
+from anodize.payload import container
+from anodize.payload.builder import build_program, constant_buffers
+from anodize.payload.weights import PAGE, Chunk, pack_weights
+
+
+@final
+class AnodizeBackend(BackendDetails):
+    @classmethod
+    def copy_exported_program_for_preprocess(
+        cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]
+    ) -> ExportedProgram:
+        """Nothing here changes the program, so its weights need no copy."""
+        return edge_program
+
+    @staticmethod
+    def preprocess(
+        edge_program: ExportedProgram, compile_specs: list[CompileSpec]
+    ) -> PreprocessResult:
+        return AnodizeBackend.preprocess_multimethod({"": [edge_program]}, {})[""][0]
+
+    @classmethod
+    def preprocess_multimethod(
+        cls,
+        edge_programs: dict[str, list[ExportedProgram]],
+        compile_specs: dict[str, list[list[CompileSpec]]],
+    ) -> dict[str, list[PreprocessResult]]:
+        """All methods at once: they share weights, and one may read what another writes."""
+        states = {
+            name
+            for programs in edge_programs.values()
+            for program in programs
+            for name in program.graph_signature.buffers_to_mutate.values()
+        }
+        plans = {
+            method: [plan(lower(program, states)) for program in programs]
+            for method, programs in edge_programs.items()
+        }
+        places = pack_weights(
+            {method: [b for p in plans[method] for b in constant_buffers(p)] for method in plans}
+        )
+        return {method: [_result(p, places) for p in plans[method]] for method in plans}
+
+
+def _result(compiled: Plan, places: dict[Buffer, tuple[Chunk, int]]) -> PreprocessResult:
+    program = build_program(compiled, places)
+    store = NamedDataStore()
+    for chunk in dict.fromkeys(places[buffer][0] for buffer in constant_buffers(compiled)):
+        store.add_named_data(chunk.key, chunk.data, PAGE, chunk.file)
+    if program.states:
+        # The runtime tells one loaded program from another by the .pte's own named data.
+        store.add_named_data("anodize", b"\0")
+    return PreprocessResult(
+        processed_bytes=container.encode(program),
+        debug_handle_map={i: tuple(d.debugHandles) for i, d in enumerate(program.dispatches)},
+        data_store_output=store.get_named_data_store_output(),
+    )

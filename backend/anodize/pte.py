@@ -1,0 +1,51 @@
+"""Finds the delegate's programs inside a `.pte`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from executorch.exir import schema as executorch_schema
+from executorch.exir._serialize._program import deserialize_pte_binary
+
+from anodize.errors import InputError, blaming_input
+from anodize.native import BACKEND_ID
+from anodize.payload import container, schema
+
+
+@dataclass(frozen=True)
+class MethodContents:
+    partitions: list[schema.ProgramT]  # in the order in which they are called
+    outside: list[str]  # the operators, and other delegates, that are left to ExecuTorch
+
+
+def check_is_program(path: Path) -> None:
+    """ExecuTorch would say the same, as several lines of log."""
+    try:
+        with path.open("rb") as file:
+            identifier = file.read(6)[4:]
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if identifier != b"ET":
+        raise InputError(f"{path} is not a .pte file")
+
+
+def read_method(data: bytes, method: str) -> MethodContents:
+    with blaming_input("the file is damaged"):
+        program = deserialize_pte_binary(data).program
+    plans = {plan.name: plan for plan in program.execution_plan}
+    if method not in plans:
+        raise InputError(f"there is no method {method!r}, only {', '.join(plans)}")
+    plan = plans[method]
+    contents = MethodContents([], [])
+    with blaming_input("the file cannot be read"):
+        for call in (step.instr_args for chain in plan.chains for step in chain.instructions):
+            if isinstance(call, executorch_schema.KernelCall):
+                operator = plan.operators[call.op_index]
+                contents.outside.append(f"{operator.name}.{operator.overload or 'default'}")
+            elif isinstance(call, executorch_schema.DelegateCall):
+                delegate = plan.delegates[call.delegate_index]
+                if delegate.id == BACKEND_ID:
+                    payload = program.backend_delegate_data[delegate.processed.index].data
+                    contents.partitions.append(container.decode(payload))
+                else:
+                    contents.outside.append(delegate.id)
+    return contents

@@ -1,0 +1,171 @@
+// Attention for one query at a time, reading only the keys that its mask leaves visible.
+//
+// A threadgroup owns one query of `Heads` heads that share their keys and values, and one of
+// `operands.splits()` stretches of the keys. A team of `Team` lanes takes `Keys` keys at a time,
+// and a lane holds every Team'th slice of 8 elements. Each team keeps a running softmax, and the
+// teams are merged at the end.
+//
+// `Team` is a power of two, at most 32. `Threads` is `Team` or a multiple of 32. The grid is
+// (head groups x splits, queries, batch). `Operands` pads a head with zeros.
+
+#include "reduce.metal"
+
+template <int KeySize, int ValueSize, int Heads, int Keys, int Team, int Threads>
+struct Attention {
+  static constant constexpr int key_slices = (KeySize + 8 * Team - 1) / (8 * Team);
+  static constant constexpr int value_slices = (ValueSize + 8 * Team - 1) / (8 * Team);
+  static constant constexpr int lanes = Threads < 32 ? Threads : 32;
+  static constant constexpr int simd_groups = Threads / lanes;
+
+  struct Shared {
+    float peaks[simd_groups][Heads];
+    float totals[simd_groups][Heads];
+    float sums[simd_groups][Heads][value_slices * Team * 8];
+  };
+
+  struct Place {
+    int batch;
+    int head;  // the first of `Heads`
+    int query;
+    int member;  // of the team
+  };
+
+  float queries[Heads][key_slices][8];
+  float peaks[Heads];   // the highest score so far
+  float totals[Heads];  // of the weights
+  float sums[Heads][value_slices][8];
+
+  INLINE void rescale(int h, float peak) {
+    const float factor = rescaling(peaks[h], peak);
+    peaks[h] = peak;
+    totals[h] *= factor;
+    UNROLL for (int s = 0; s < value_slices; ++s) {
+      UNROLL for (int i = 0; i < 8; ++i) {
+        sums[h][s][i] *= factor;
+      }
+    }
+  }
+
+  INLINE float dot_key(int h, thread const float (&key)[key_slices][8]) const {
+    float parts[8] = {};
+    UNROLL for (int s = 0; s < key_slices; ++s) {
+      UNROLL for (int i = 0; i < 8; ++i) {
+        parts[i] = fma(queries[h][s][i], key[s][i], parts[i]);
+      }
+    }
+    const float low = (parts[0] + parts[4]) + (parts[2] + parts[6]);
+    const float high = (parts[1] + parts[5]) + (parts[3] + parts[7]);
+    return reduce_lanes<Sum, 1, Team>(low + high);
+  }
+
+  // Takes in the keys `first`, `first + Threads / Team`, ... that lie before `end`.
+  template <typename Operands>
+  INLINE void absorb(thread const Operands& operands, Place at, int first, int end) {
+    float keys[Keys][key_slices][8];
+    float values[Keys][value_slices][8];
+    UNROLL for (int k = 0; k < Keys; ++k) {
+      const int key = min(first + k * (Threads / Team), end - 1);
+      UNROLL for (int s = 0; s < key_slices; ++s) {
+        operands.key(at.batch, at.head, key, s * Team + at.member, keys[k][s]);
+      }
+      UNROLL for (int s = 0; s < value_slices; ++s) {
+        operands.value(at.batch, at.head, key, s * Team + at.member, values[k][s]);
+      }
+    }
+    UNROLL for (int h = 0; h < Heads; ++h) {
+      float scores[Keys];
+      float peak = peaks[h];
+      UNROLL for (int k = 0; k < Keys; ++k) {
+        const int key = first + k * (Threads / Team);
+        const float score = dot_key(h, keys[k]);
+        scores[k] =
+            key < end ? operands.masked(at.batch, at.head + h, at.query, key, score) : -INFINITY;
+        peak = maximum(peak, scores[k]);
+      }
+      rescale(h, peak);
+      UNROLL for (int k = 0; k < Keys; ++k) {
+        const float weight = rescaling(scores[k], peak);
+        totals[h] += weight;
+        UNROLL for (int s = 0; s < value_slices; ++s) {
+          UNROLL for (int i = 0; i < 8; ++i) {
+            sums[h][s][i] = fma(weight, values[k][s][i], sums[h][s][i]);
+          }
+        }
+      }
+    }
+  }
+
+  // Merges the teams of each SIMD group, and leaves the result in threadgroup memory.
+  INLINE void publish(threadgroup Shared& shared, int thread_index) {
+    const int simd_group = thread_index / lanes;
+    const int lane = thread_index % lanes;
+    UNROLL for (int h = 0; h < Heads; ++h) {
+      rescale(h, reduce_lanes<Maximum, Team, lanes>(peaks[h]));
+      const float total = reduce_lanes<Sum, Team, lanes>(totals[h]);
+      if (lane == 0) {
+        shared.peaks[simd_group][h] = peaks[h];
+        shared.totals[simd_group][h] = total;
+      }
+      UNROLL for (int s = 0; s < value_slices; ++s) {
+        UNROLL for (int i = 0; i < 8; ++i) {
+          const float sum = reduce_lanes<Sum, Team, lanes>(sums[h][s][i]);
+          if (lane < Team) {
+            shared.sums[simd_group][h][(s * Team + lane) * 8 + i] = sum;
+          }
+        }
+      }
+    }
+  }
+
+  template <typename Operands>
+  static INLINE void finish(thread const Operands& operands, threadgroup Shared& shared, Place at,
+                            int split, int thread_index) {
+    for (int item = thread_index; item < Heads * ValueSize; item += Threads) {
+      const int h = item / ValueSize;
+      float peak = -INFINITY;
+      UNROLL for (int other = 0; other < simd_groups; ++other) {
+        peak = maximum(peak, shared.peaks[other][h]);
+      }
+      float total = 0.0f;
+      float sum = 0.0f;
+      UNROLL for (int other = 0; other < simd_groups; ++other) {
+        const float factor = rescaling(shared.peaks[other][h], peak);
+        total = fma(factor, shared.totals[other][h], total);
+        sum = fma(factor, shared.sums[other][h][item % ValueSize], sum);
+      }
+      operands.store(at.batch, at.head + h, at.query, split, item % ValueSize,
+                     total == 0.0f ? 0.0f : sum / total, peak, total);
+    }
+  }
+
+  template <typename Operands>
+  static INLINE void run(thread const Operands& operands, threadgroup Shared& shared, int3 group,
+                         int thread_index) {
+    const int split = group.x % operands.splits();
+    const Place at = {group.z, group.x / operands.splits() * Heads, group.y, thread_index % Team};
+    int window[2];
+    operands.window(at.batch, at.query, window);
+    const int length = (max(window[1] - window[0], 0) + operands.splits() - 1) / operands.splits();
+    const int start = window[0] + split * length;
+    const int end = min(start + length, window[1]);
+
+    Attention state = {};
+    UNROLL for (int h = 0; h < Heads; ++h) {
+      state.peaks[h] = -INFINITY;
+      UNROLL for (int s = 0; s < key_slices; ++s) {
+        operands.query(at.batch, at.head + h, at.query, s * Team + at.member, state.queries[h][s]);
+      }
+    }
+    // Whole SIMD groups leave the loop together, as their lanes exchange values inside it.
+    const int team_in_group = thread_index % lanes / Team;
+    const int first_team = thread_index / Team - team_in_group;
+    for (int first = start + first_team; first < end; first += Keys * (Threads / Team)) {
+      state.absorb(operands, at, first + team_in_group, end);
+    }
+    state.publish(shared, thread_index);
+    if (Threads > 1) {
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+    finish(operands, shared, at, split, thread_index);
+  }
+};

@@ -1,0 +1,81 @@
+// Combines one value from each thread of a team. A team is a power of two of consecutive threads.
+
+#include "scalar.metal"
+
+struct Sum {
+  template <typename T>
+  static T combine(T a, T b) {
+    return a + b;
+  }
+};
+
+struct Product {
+  template <typename T>
+  static T combine(T a, T b) {
+    return a * b;
+  }
+};
+
+struct Maximum {
+  template <typename T>
+  static T combine(T a, T b) {
+    return maximum(a, b);
+  }
+};
+
+struct Minimum {
+  template <typename T>
+  static T combine(T a, T b) {
+    return minimum(a, b);
+  }
+};
+
+template <typename T>
+INLINE T exchange(T value, int distance) {
+  return simd_shuffle_xor(value, ushort(distance));
+}
+
+// SIMD functions take neither 64-bit integers nor bools.
+INLINE long exchange(long value, int distance) {
+  return as_type<long>(simd_shuffle_xor(as_type<uint2>(value), ushort(distance)));
+}
+
+INLINE bool exchange(bool value, int distance) {
+  return simd_shuffle_xor(int(value), ushort(distance)) != 0;
+}
+
+// Every lane gets the result over the lanes whose numbers differ from its own only in the bits
+// from First up to End.
+template <typename Reduction, int First, int End, typename T>
+INLINE T reduce_lanes(T value) {
+  UNROLL for (int distance = First; distance < End && distance < 32; distance *= 2) {
+    value = Reduction::combine(value, exchange(value, distance));
+  }
+  return value;
+}
+
+// Every thread gets its team's result. A team wider than a SIMD group goes through `scratch`, which
+// has an entry for each SIMD group; then all threads of the threadgroup must make the call.
+template <typename Reduction, int Team, typename T>
+INLINE T reduce_team(T value, threadgroup long* scratch, int thread_index) {
+  value = reduce_lanes<Reduction, 1, Team>(value);
+  if (Team > 32) {
+    threadgroup T* partial = reinterpret_cast<threadgroup T*>(scratch);
+    if (thread_index % 32 == 0) {
+      partial[thread_index / 32] = value;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int first = thread_index / Team * (Team / 32);
+    value = partial[first];
+    UNROLL for (int other = 1; other < Team / 32; ++other) {
+      value = Reduction::combine(value, partial[first + other]);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
+  return value;
+}
+
+// What turns a softmax's sum that is relative to the score `peak` into one relative to `new_peak`.
+INLINE float rescaling(float peak, float new_peak) {
+  return peak == -INFINITY ? 0.0f : fast::exp(peak - new_peak);
+}

@@ -1,0 +1,88 @@
+"""What shares a dispatch, and that sharing changes no result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+from tests.compiler.weights import random_linear
+from tests.support import assert_matches, check, in_float64
+
+
+class Layers(torch.nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function = function
+        self.layers = torch.nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def dispatches(function, *layers):
+    """For one row, after checking the paths for one row, a few and many."""
+    model = Layers(function, *layers)
+    loaded = check(model, torch.randn(3, 64), dynamic=[{0: Dim("rows", min=1, max=64)}])
+    for x in (torch.randn(1, 64), torch.randn(21, 64)):
+        assert_matches(loaded(x), in_float64(model, x))
+    return loaded.explain().dispatches
+
+
+def rotate_halves(y):
+    first, second = y.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def rotate_neighbours(y):
+    return torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2)
+
+
+def test_norm_gate_and_residual_take_two_dispatches():
+    def block(x, norm, gate, up, down):
+        return x + down(F.silu(gate(norm_x := norm(x))) * up(norm_x))
+
+    norm = torch.nn.RMSNorm(64, eps=1e-5)
+    norm.weight.data.normal_()
+    layers = random_linear(64, 96, bias=True), random_linear(64, 96), random_linear(96, 64)
+    assert dispatches(block, norm, *layers) == 2
+
+
+def test_a_gate_split_from_one_projection():
+    def gated(x, projection):
+        gate, up = projection(x).chunk(2, -1)
+        return F.gelu(gate) * up
+
+    assert dispatches(gated, torch.nn.Linear(64, 44)) == 1
+
+
+@pytest.mark.parametrize("rotate", [rotate_halves, rotate_neighbours])
+def test_rotary_embedding_joins_the_projections(rotate):
+    def projections(x, *layers):
+        q, k, v = (layer(x).unflatten(-1, (-1, 16)).transpose(0, 1) for layer in layers)
+        cos, sin = x[:, :16], x[:, 16:32]
+        return q * cos + rotate(q) * sin, k * cos + rotate(k) * sin, v
+
+    layers = (random_linear(64, columns, bias=True) for columns in (64, 32, 32))
+    assert dispatches(projections, *layers) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a, b: (y := a(x)).relu() + y,
+        lambda x, a, b: ((y := a(x)).relu(), y),
+        lambda x, a, b: (h := x + a(x), b(h) + h),
+        lambda x, a, b: (h := F.rms_norm(x, [64], eps=1e-5), a(h)),
+        lambda x, a, b: a(x) * b(x).softmax(-1),
+        lambda x, a, b: a(x) + b(b(x)),
+        lambda x, a, b: (y := a(x))[:, :32] + y[:, 1:33],
+    ],
+    ids=["twice", "returned", "residual", "norm", "sibling", "descendant", "overlap"],
+)
+def test_a_fused_value_with_a_second_consumer(function):
+    assert dispatches(function, random_linear(64, 64), random_linear(64, 64)) <= 3
+
+
+def test_more_operands_than_buffer_slots():
+    inputs = [torch.randn(2, 3) for _ in range(40)]
+    check(lambda *xs: (sum(xs), torch.cat(xs)), *inputs)
