@@ -111,6 +111,11 @@ def test_constant_and_tiny_groups_stay_finite(mapping):
     torch.testing.assert_close(result, torch.tensor([[0.0, 288, -288, 0]]), atol=1e-3, rtol=5e-3)
 
 
+def dequantized(weight):
+    codes = weight.qdata.double().unflatten(1, (weight.scale.shape[1], -1))
+    return ((codes - weight.zero_point[..., None]) * weight.scale[..., None]).flatten(1)
+
+
 @pytest.mark.parametrize(
     ("bits", "granularity", "mapping", "dtype"),
     [
@@ -126,7 +131,7 @@ def test_torchao_config_reaches_linear_and_embedding(bits, granularity, mapping,
     quantize_(model, config, lambda module, _: hasattr(module, "weight"))
     tokens = torch.tensor([[0, 299, 17]])
     loaded = delegate(model, tokens)
-    table, weight = (layer.weight.dequantize(torch.float64) for layer in model)
+    table, weight = (dequantized(layer.weight) for layer in model)
     expected = F.linear(table[tokens], weight, model[1].bias.double()).detach()
     assert_matches(loaded(tokens), expected)
     assert loaded.explain().weight_bytes < 2 * 300 * 256 * (bits + 4) / 8 + 16384

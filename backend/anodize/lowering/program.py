@@ -99,13 +99,13 @@ class _Lowerer:
         self.sizes = Sizes(self.graph, program.range_constraints)
         self.values: dict[Node, Any] = {}
 
-    def add_input(self, name: str, traced: Any) -> Any:
+    def add_input(self, name: str, traced: Any, has_layout: bool = True) -> Any:
         number = len(self.graph.inputs)
         if isinstance(traced, torch.Tensor):
             for axis, size in enumerate(traced.shape):
                 actual = ix.from_atom(ix.Fact("InputSize", number, axis, 0, INT64_LIMIT))
                 self.sizes.bind(size, actual, f"dimension {axis} of {name}")
-            order = dim_order_from_stride(traced.stride())
+            order = dim_order_from_stride(traced.stride()) if has_layout else range(traced.dim())
             shape = self.sizes.shape(traced)
             buffer = Buffer(Region.Input, dtype_of(traced.dtype), ix.product(shape), number)
             stored = Source([shape[axis] for axis in order], buffer)
@@ -142,7 +142,7 @@ class _Lowerer:
             if is_owned and isinstance(traced, torch.Tensor):
                 buffer = Buffer(Region.Weight, dtype_of(_narrowed(traced)), traced.numel())
                 return Source(traced.shape, buffer)
-            return self.add_input(node.name, traced)
+            return self.add_input(node.name, traced, has_layout=False)
         except Unsupported as refusal:
             return refusal
 
