@@ -26,6 +26,9 @@ class Executor {
   std::span<const Launch> latest_launches() const { return launches_; }
 
  private:
+  // Each slot has its own part of the placeholder, since a kernel's arguments may not alias.
+  static constexpr size_t kPlaceholderStride = 256;
+
   // What a call needs of a dispatch and of a binding, gathered so that it reads little memory.
   struct Step {
     uint32_t dispatch;

@@ -28,7 +28,7 @@ Error Executor::load_buffers() {
     TRY(arena_.reserve(values_[program().arena_length()], "scratch memory"));
   }
   TRY(fault_.reserve(sizeof(uint32_t), "fault flag"));
-  return placeholder_.reserve(Buffer::kAlignment, "empty tensor");
+  return placeholder_.reserve(kBufferSlots * kPlaceholderStride, "empty tensor");
 }
 
 Error Executor::load_steps() {

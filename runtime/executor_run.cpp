@@ -107,7 +107,7 @@ Error Executor::bind(const Slot& slot, Launch& launch, size_t position) {
   const uint64_t length = values_[slot.length];
   if (length == 0) {
     launch.buffers[position] = placeholder_.metal();
-    launch.offsets[position] = 0;
+    launch.offsets[position] = position * kPlaceholderStride;
     return Error::Ok;
   }
   const Buffer& buffer = *slot.window.buffer;

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from executorch.exir import schema as et
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
@@ -11,36 +12,56 @@ from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSeria
 from executorch.runtime import Runtime
 
 from anodize import native
-from anodize.payload.schema import Kind
-from tests.runtime.programs import PAGE
+from anodize.payload.schema import Kind, Operation
+from tests.runtime.programs import PAGE, Draft
+
+
+def _integer_reader():
+    draft = Draft()
+    draft.vector_input("boxed", 1, torch.int64)
+    draft.integer_output(draft.apply(Operation.InputElement, 0, draft.constant(0)))
+    return draft
 
 
 class _Method:
     """Partitions in a row: the outputs of each are the inputs of the next."""
 
     def __init__(self, name, drafts, payloads):
-        self.values = []
+        self.values, self.delegates, self.instructions = [], [], []
+        self.payloads = payloads
         self.planned_bytes = 0
-        delegates, instructions = [], []
-        first = inputs = self._add_values(drafts[0], drafts[0].program.inputs)
+        inputs, current = [], []
+        for argument in drafts[0].program.inputs:
+            if argument.kind == Kind.Tensor:
+                inputs += self._add_values(drafts[0], [argument])
+                current.append(inputs[-1])
+            else:
+                # ExecuTorch fixes a method's integer inputs, so each comes out of a tensor.
+                reader = _integer_reader()
+                inputs += self._add_values(reader, reader.program.inputs)
+                current += self._add_call(reader, inputs[-1:])
         for draft in drafts:
-            outputs = self._add_values(draft, draft.program.outputs)
-            instructions.append(et.Instruction(et.DelegateCall(len(delegates), inputs + outputs)))
-            reference = et.BackendDelegateDataReference(et.DataLocation.INLINE, len(payloads))
-            delegates.append(et.BackendDelegate(native.BACKEND_ID, reference, []))
-            payloads.append(et.BackendDelegateInlineData(draft.payload()))
-            inputs = outputs
+            current = self._add_call(draft, current)
         self.plan = et.ExecutionPlan(
             name=name,
             container_meta_type=et.ContainerMetadata("", ""),
             values=self.values,
-            inputs=first,
-            outputs=outputs,
-            chains=[et.Chain(first, outputs, instructions, None)],
+            inputs=inputs,
+            outputs=current,
+            chains=[et.Chain(inputs, current, self.instructions, None)],
             operators=[],
-            delegates=delegates,
+            delegates=self.delegates,
             non_const_buffer_sizes=[0, self.planned_bytes + 16],
         )
+
+    def _add_call(self, draft, inputs):
+        outputs = self._add_values(draft, draft.program.outputs)
+        call = et.DelegateCall(len(self.delegates), inputs + outputs)
+        self.instructions.append(et.Instruction(call))
+        reference = et.BackendDelegateDataReference(et.DataLocation.INLINE, len(self.payloads))
+        self.delegates.append(et.BackendDelegate(native.BACKEND_ID, reference, []))
+        self.payloads.append(et.BackendDelegateInlineData(draft.payload()))
+        return outputs
 
     def _add_values(self, draft, arguments):
         start = len(self.values)
@@ -104,6 +125,7 @@ def load(source, data_path=None, enable_etdump=False, **options):
 
 def call(program, *inputs, method="forward"):
     """The method's outputs, with tensors as lists. Raises DelegateError if the delegate fails."""
+    inputs = [torch.tensor([item]) if isinstance(item, int) else item for item in inputs]
     with native.explained():
         outputs = program.load_method(method).execute(inputs)
     return [output.tolist() if hasattr(output, "tolist") else output for output in outputs]

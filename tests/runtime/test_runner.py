@@ -8,7 +8,7 @@ import pytest
 
 from anodize import native
 from tests.runtime.files import serialize
-from tests.runtime.programs import add_weights, counter, macro_value
+from tests.runtime.programs import PAGE, add_weights, counter
 
 
 @pytest.fixture
@@ -34,9 +34,9 @@ def reports(result):
 
 
 def test_calls_run_in_order_on_one_load(runner, tmp_path):
-    pte = serialize({"a": counter([5, 7]), "b": counter([5, 7]), "c": macro_value(lambda d, n: n)})
-    first, *_ = reports(runner(pte, "--call a two:2 --call b two:2 --call c 10"))
-    assert [output(tmp_path, call) for call in range(3)] == [[6, 9], [7, 11], [10]]
+    pte = serialize({"a": counter([5, 7]), "b": counter([5, 7])})
+    first, _ = reports(runner(pte, "--call a two:2 --call b two:2"))
+    assert [output(tmp_path, call) for call in range(2)] == [[6, 9], [7, 11]]
     assert first["outputs"] == [{"dtype": "Float", "shape": [2]}]
     assert first["dispatches"] == 1
     assert all(first[time] > 0 for time in ["wall_us", "host_us", "encode_us", "gpu_us"])
@@ -56,7 +56,7 @@ def test_weights_may_come_from_a_data_file(runner, tmp_path):
 
 def test_noise_stands_in_for_weights_that_the_file_lacks(runner, tmp_path):
     methods = {"forward": add_weights([10, 20])}
-    cut_short = serialize(methods)[:8192]
+    cut_short = serialize(methods)[:-PAGE]
     weightless, _ = serialize(methods, external=True)
     results = []
     for pte, seed in [(cut_short, 1), (weightless, 1), (weightless, 2)]:
