@@ -1,0 +1,19 @@
+// The primitives for the lint, which checks types and generates no code.
+namespace __msl {
+
+template <int index, class T>
+__THREADGROUP T& threadgroup_variable() {
+  __builtin_trap();
+}
+
+uint simd_lane();
+void wait_for_threadgroup(int line);
+void wait_for_simdgroup(int line);
+template <class T>
+T shuffle(T value, uint source, int line);
+template <class Operation, class T>
+T fold(T value, uint end, int line);
+
+#include "libm.h"
+
+}  // namespace __msl
