@@ -1,6 +1,7 @@
 """The `anodize` command. Each command imports what it needs, so that `--help` is instant."""
 
-import logging
+import dataclasses
+import json
 import re
 import signal
 import sys
@@ -149,10 +150,27 @@ def evaluate(
     print(f"{result.perplexity:10.2f}  {file} ({change:+.1%})")
 
 
+@app.command()
+def explain(
+    file: ProgramFile,
+    method: Annotated[str, Option(help="The method to explain.")] = "forward",
+    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
+) -> None:
+    """Show a program dispatch by dispatch, and what stays outside the delegate."""
+    from anodize.explain import explain, show
+    from anodize.pte import check_is_program
+
+    check_is_program(file)
+    explanation = explain(file.read_bytes(), method)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(explanation), indent=1))
+    else:
+        show(explanation)
+
+
 def main() -> None:
     # Importing torchao and ExecuTorch gives notices that a user can do nothing about.
     warnings.filterwarnings("ignore", "This API is experimental")
-    logging.getLogger("torch.utils._pytree").disabled = True
     # As an exception, a termination removes temporary files on its way out.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

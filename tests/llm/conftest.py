@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from tests.llm import models
 
 from anodize import cli
 from anodize.llm import export_model
+from tests.llm import models
 
 
 @dataclass

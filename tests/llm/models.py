@@ -75,7 +75,3 @@ def some_tokens(count, start=0):
 def logits_of(model, tokens):
     """transformers' own answer for every position, with no cache."""
     return model(torch.tensor([tokens]), use_cache=False).logits[0].double()
-
-
-def relative_error(actual, expected):
-    return float((actual.double() - expected).norm() / expected.norm())

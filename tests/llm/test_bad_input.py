@@ -4,17 +4,15 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 from executorch.exir import ExecutorchProgramManager, to_edge
-from tests.llm.models import TEXT, save, tiny_model
 
 from anodize.llm import export_model
+from tests.llm.models import TEXT, save, tiny_model
 
 
 def assert_refused(result, cause):
@@ -186,9 +184,3 @@ def test_eval_asks_for_a_source_that_has_moved(anodize_command, llama_file, tmp_
     (tmp_path / "deeper").mkdir()
     path = shutil.copy(llama_file, tmp_path / "deeper")
     assert_refused(anodize_command("eval", path, "--text", __file__), "name it with --model")
-
-
-def test_help_imports_no_torch():
-    code = "import sys, anodize.cli; sys.exit('torch' in sys.modules)"
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from tests.llm.models import ARCHITECTURES, logits_of, relative_error, some_tokens, tiny_model
 
 from anodize.llm import Decoder
+from tests.llm.models import ARCHITECTURES, logits_of, some_tokens, tiny_model
+from tests.support import relative_error
 
 PIECES = (8, 1, 1, 8, 5, 1, 8, 2, 1)
 

@@ -4,18 +4,9 @@ import shutil
 
 import pytest
 import torch
-from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-from tests.llm.models import (
-    TEXT,
-    logits_of,
-    relative_error,
-    save,
-    some_tokens,
-    tiny_model,
-    tiny_tokenizer,
-)
 
+from anodize.explain import explain
 from anodize.llm import (
     Conversation,
     Decoder,
@@ -25,16 +16,23 @@ from anodize.llm import (
     export_model,
     quantize,
 )
+from tests.llm.models import (
+    TEXT,
+    logits_of,
+    save,
+    some_tokens,
+    tiny_model,
+    tiny_tokenizer,
+)
+from tests.support import relative_error
 
 PLAIN = Quantization(bits=4, calibrated=False)
 LENGTHS = (19, 20, 21, 24, 25)
 
 
 def assert_wholly_delegated(path):
-    program = deserialize_pte_binary(path.read_bytes()).program
-    (plan,) = (plan for plan in program.execution_plan if plan.name == "forward")
-    assert [delegate.id for delegate in plan.delegates] == ["AnodizeBackend"]
-    assert plan.operators == []
+    explanation = explain(path.read_bytes())
+    assert (explanation.partitions, explanation.outside) == (1, [])
 
 
 def worst_error(path, reference):

@@ -3,9 +3,9 @@ import math
 
 import pytest
 import torch
-from tests.llm.models import TEXT, logits_of, tiny_model, tiny_tokenizer
 
 from anodize.llm import Conversation, ExportedModel, Sampler
+from tests.llm.models import TEXT, logits_of, tiny_model, tiny_tokenizer
 
 
 def greedy(text, count):

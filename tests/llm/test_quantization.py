@@ -1,18 +1,18 @@
 import pytest
 import torch
-from tests.llm.models import (
-    TEXT,
-    logits_of,
-    relative_error,
-    some_tokens,
-    tiny_model,
-    tiny_tokenizer,
-)
 
 from anodize.llm import InputError, Quantization, quantize
 from anodize.llm.quantization.compensation import round_with_compensation
 from anodize.llm.quantization.rounding import round_to_nearest
 from anodize.llm.weights import Format
+from tests.llm.models import (
+    TEXT,
+    logits_of,
+    some_tokens,
+    tiny_model,
+    tiny_tokenizer,
+)
+from tests.support import relative_error
 
 
 def quantized(architecture="llama", model=None, dtype=torch.float32, **settings):

@@ -2,9 +2,9 @@ import pytest
 import torch
 from executorch.export import ExportRecipe, export
 from executorch.runtime import Runtime
-from tests.llm.models import relative_error
 
 from anodize.recipes import AnodizeRecipeType
+from tests.support import relative_error
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lowe
 from torch.export import ExportedProgram
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-import anodize
 from anodize.errors import InputError, blaming_input
 from anodize.llm import description, source
 from anodize.llm.checks import check_model
@@ -19,6 +18,7 @@ from anodize.llm.decoder import Decoder
 from anodize.llm.progress import Progress, silent
 from anodize.llm.quantization import Quantization, quantize
 from anodize.llm.weights import cast_parameters, use_plain_linear
+from anodize.partitioner import AnodizePartitioner
 
 _DEFAULT_CONTEXT = 2048
 _DEFAULT_CHUNK = 256
@@ -77,7 +77,7 @@ def export_model(
     progress("Compiling", 0, None)
     program = to_edge_transform_and_lower(
         exported,
-        partitioner=[anodize.AnodizePartitioner()],
+        partitioner=[AnodizePartitioner()],
         constant_methods={**constants, description.METHOD: about},
     ).to_executorch()
     _write(program, files, quantization.size if quantization else None)

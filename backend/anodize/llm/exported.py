@@ -11,6 +11,7 @@ from torch import Tensor
 from anodize import native
 from anodize.errors import InputError, blaming_input
 from anodize.llm import description
+from anodize.pte import check_is_program
 
 
 class ExportedModel:
@@ -18,7 +19,7 @@ class ExportedModel:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        _check_is_program(self.path)
+        check_is_program(self.path)
         weights = self.path.with_suffix(".ptd")
         with blaming_input(f"{path} is damaged"):
             self._program = Runtime.get().load_program(self.path)
@@ -68,14 +69,3 @@ class ExportedModel:
         if method not in self._program.method_names:
             return []
         return self._program.load_method(method).execute([])
-
-
-def _check_is_program(path: Path) -> None:
-    """ExecuTorch would say the same, as several lines of log."""
-    try:
-        with path.open("rb") as file:
-            identifier = file.read(6)[4:]
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if identifier != b"ET":
-        raise InputError(f"{path} is not a .pte file")

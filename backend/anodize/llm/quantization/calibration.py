@@ -9,10 +9,12 @@ from anodize.llm.float32 import Float32Math
 from anodize.llm.progress import Progress
 from anodize.llm.source import position_limit
 
-_SEQUENCES = 32
-_LENGTH = 256
+_SEQUENCES = 64
+_LENGTH = 128
 # A model that chats will be asked to, so a share of its calibration is in that form.
-_CHAT_EVERY = 4
+_CHAT_EVERY = 8
+# A model's own text is easier for it than people's, and narrower. A little heat offsets that.
+_TEMPERATURE = 1.15
 
 
 def from_text(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str) -> Tensor:
@@ -50,7 +52,9 @@ def from_model(
     for position in range(1, length):
         with Float32Math():
             logits = model(tokens[:, position - 1 : position], cache=cache, use_cache=True).logits
-        cumulative = logits[:, -1].softmax(-1).cumsum(-1)
+        # After an end of text, a chat model would fall into its usual greeting.
+        logits[:, -1, tokenizer.all_special_ids] = -torch.inf
+        cumulative = (logits[:, -1] / _TEMPERATURE).softmax(-1).cumsum(-1)
         # torch.multinomial draws a number for every word of the vocabulary, at many times the cost.
         draws = torch.rand(_SEQUENCES, 1, generator=generator) * cumulative[:, -1:]
         sampled = torch.searchsorted(cumulative, draws)[:, 0]

@@ -12,7 +12,7 @@ from anodize.llm.quantization.rounding import nearest_codes, pack_rows
 from anodize.llm.weights import Format, PackedWeight
 
 # Added to H's diagonal, as a share of its mean: a few thousand tokens do not show every direction.
-_DAMPING = 0.01
+_DAMPING = 0.15
 # How much of a group's range the grid may span, giving up outliers for finer steps.
 _SPANS = (1.0, 0.93, 0.86, 0.78, 0.68, 0.55)
 _COLUMNS_AT_ONCE = 64

@@ -15,7 +15,6 @@ from anodize.llm.quantization.sensitivity import Sensitivity
 from anodize.llm.weights import Format, Matrix
 
 _TOKENS_AT_ONCE = 1024
-_POWER = 0.5
 
 
 @torch.no_grad()
@@ -27,6 +26,9 @@ def round_model(
     dtype: torch.dtype,
     progress: Progress,
 ) -> None:
+    # The Hessians need the room, and from here on each weight is read only once.
+    for matrix in formats:
+        matrix.page_out()
     rounder = _Rounder(model, sensitivities, formats, dtype, progress)
     with rounder:
         model(tokens, use_cache=False)
@@ -75,7 +77,7 @@ def _hessian(inputs: Tensor, sensitivity: Sensitivity) -> Tensor:
     """The sum of the inputs' outer products, each counted by how much its token matters."""
     weights = sensitivity.tokens.flatten()
     # The gradients are one noisy sample each. Trusting them fully leaves too few tokens that count.
-    tempered = weights**_POWER
+    tempered = weights.sqrt()
     energy = torch.linalg.vector_norm(inputs, dim=1).square()
     tempered *= (weights @ energy) / (tempered @ energy).clamp(min=torch.finfo().tiny)
     hessian = torch.zeros(inputs.shape[1], inputs.shape[1])

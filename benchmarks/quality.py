@@ -1,0 +1,170 @@
+"""The figures of docs/language-models.md: perplexity against size, and what an export costs.
+
+python benchmarks/quality.py perplexity MODEL [--size MB]... [--plot FILE]
+python benchmarks/quality.py cost MODEL [OPTIONS OF anodize export]
+python benchmarks/quality.py random-1b FOLDER
+"""
+
+import itertools
+import os
+import pydoc_data.topics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import transformers
+import typer
+from matplotlib import pyplot, ticker
+from torchao.quantization import IntxWeightOnlyConfig, MappingType, PerGroup, quantize_
+
+from anodize.llm import Quantization, quantize, source
+from anodize.llm.evaluation import perplexity
+from anodize.llm.weights import matrices, use_plain_linear
+
+TOKENS = 1024
+GROUP = 32
+STOCK = {
+    "symmetric": {},
+    "asymmetric": {"mapping_type": MappingType.ASYMMETRIC},
+    "HQQ": {"intx_choose_qparams_algorithm": "hqq_scale_only"},
+}
+
+app = typer.Typer()
+
+
+@dataclass
+class Point:
+    series: str
+    setting: str
+    megabytes: float
+    # The geometric mean, over the texts, of perplexity as a multiple of float32's.
+    ratio: float
+
+
+@app.command("perplexity")
+def compare(
+    name: str,
+    size: Annotated[list[int] | None, typer.Option(help="Further budgets, in MB.")] = None,
+    licences: Path = Path("/usr/share/common-licenses"),
+    plot: Path | None = None,
+) -> None:
+    """Scores each setting's weights in eager float32, on texts that calibration never saw."""
+    tokenizer = source.load_tokenizer(name)
+    texts = [
+        (licences / "GPL-3").read_text(),
+        "\n".join(pydoc_data.topics.topics.values()),
+        (licences / "Artistic").read_text(),
+    ]
+    passages = [tokenizer(text, truncation=True, max_length=TOKENS).input_ids for text in texts]
+
+    def score(model: torch.nn.Module) -> torch.Tensor:
+        return torch.tensor([perplexity(model, [passage]) for passage in passages])
+
+    original = score(source.load_model(name))
+    print(f"float32: {original.tolist()}")
+    points = []
+    candidates = itertools.chain(stock_models(name), our_models(name, size or []))
+    for series, setting, model, stored in candidates:
+        scores = score(model)
+        ratio = float((scores / original).log().mean().exp())
+        points.append(Point(series, setting, stored / 1e6, ratio))
+        pairs = zip(scores, original, strict=True)
+        cells = [f"{new:.2f} ({new / old - 1:+.1%})" for new, old in pairs]
+        print(f"| {series}, {setting} | {stored / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
+    if plot:
+        draw(name, points, plot)
+
+
+Candidate = tuple[str, str, torch.nn.Module, float]
+
+
+def our_models(name: str, sizes: list[int]) -> Iterator[Candidate]:
+    settings = [
+        ("Anodize", "default", Quantization()),
+        *(("Anodize", f"{size} MB", Quantization(size=size * 10**6)) for size in sizes),
+        ("Anodize, one width", "4 bits", Quantization(bits=4)),
+        ("Anodize, plain rounding", "4 bits", Quantization(bits=4, calibrated=False)),
+    ]
+    for series, setting, quantization in settings:
+        model = source.load_model(name)
+        quantize(model, source.load_tokenizer(name), quantization)
+        yield series, setting, model, sum(each.nbytes for each in model.state_dict().values())
+
+
+def stock_models(name: str) -> Iterator[Candidate]:
+    """Sized as the delegate stores them: float16 scales, and a tied weight once."""
+    for method, options in STOCK.items():
+        for bits in (4, 5, 6):
+            model = source.load_model(name, torch.float32)
+            use_plain_linear(model)
+            config = IntxWeightOnlyConfig(getattr(torch, f"int{bits}"), PerGroup(GROUP), **options)
+            bits_per_weight = bits + (32 if method == "asymmetric" else 16) / GROUP
+            stored = 2.0 * model.num_parameters()
+            for matrix in matrices(model):
+                layer = torch.nn.Linear(matrix.columns, matrix.rows, bias=False, device="meta")
+                layer.weight = matrix.weight
+                quantize_(layer, config)
+                matrix.weight.data = layer.weight.dequantize()
+                stored -= matrix.weight.numel() * (16 - bits_per_weight) / 8
+            yield f"torchao {method}", f"{bits} bits", model, stored
+
+
+def draw(name: str, points: list[Point], path: Path) -> None:
+    figure, axes = pyplot.subplots(figsize=(7, 4.2), layout="constrained")
+    for series in dict.fromkeys(point.series for point in points):
+        line = sorted((each.megabytes, each.ratio - 1) for each in points if each.series == series)
+        style = "o-" if series.startswith("Anodize") else "s--"
+        axes.plot(*zip(*line, strict=True), style, label=series)
+    axes.set(title=name, xlabel="Parameters (MB)", ylabel="Perplexity above float32's", ylim=0)
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def cost(context: typer.Context, name: str) -> None:
+    """The time and peak memory of `anodize export`, beside those of only importing it."""
+    run("imports", "import anodize.llm; from anodize import AnodizePartitioner")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = ["export", name, "-o", f"{folder}/model.pte", *context.args]
+        run("export", "import anodize.cli; anodize.cli.main()", *arguments)
+
+
+def run(label: str, code: str, *arguments: str) -> None:
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-c", code, *arguments])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{label} failed")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    seconds = f"{time.perf_counter() - start:.0f} s ({usage.ru_utime + usage.ru_stime:.0f} of CPU)"
+    print(f"{label}: {seconds}, peak {peak / 1e6:.0f} MB", flush=True)
+
+
+@app.command("random-1b")
+def random_1b(folder: Path, layers: int = 16) -> None:
+    """Writes a bfloat16 checkpoint of noise in Llama-3.2-1B's shape."""
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    source.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    app()
