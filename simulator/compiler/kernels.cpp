@@ -49,6 +49,10 @@ Parameter read_parameter(const Tokens& tokens, int first, int end,
     tokens.fail(first, "buffer slot " + std::to_string(parameter.slot) + " is used twice");
   }
   taken[parameter.slot] = true;
+  // A compiler moves accesses through a `restrict` pointer across barriers.
+  parameter.is_exclusive = parameter.is_constant ||
+                           tokens.find(first, {"const"}) < tokens.find(first, {"*", "&"}) ||
+                           !tokens.contains(0, tokens.size(), "mem_device");
   if (tokens[attributes - 1].kind == Kind::Word && tokens[attributes - 2].among({"*", "&"})) {
     parameter.name = attributes - 1;
   }

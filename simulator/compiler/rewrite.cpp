@@ -226,7 +226,7 @@ class Rewriter {
     int result_type = tokens_.find(tokens_[kept.body].statement, {"void"});
     output_[result_type].insert(0, "__INLINE ");
     for (const Parameter& parameter : kept.parameters) {
-      if (parameter.name >= 0) {
+      if (parameter.name >= 0 && parameter.is_exclusive) {
         output_[parameter.name].insert(0, " __restrict ");
       }
     }
@@ -258,25 +258,30 @@ class Rewriter {
 
 // The entry point takes the kernel's buffers in the order of their slots.
 std::string entry_point(const Kernel& kernel) {
+  std::map<int, const Parameter*> by_slot;
+  for (const Parameter& parameter : kernel.parameters) {
+    if (parameter.slot >= 0) {
+      by_slot[parameter.slot] = &parameter;
+    }
+  }
   std::string buffers;
+  std::map<int, std::string> rank;
+  for (auto [slot, parameter] : by_slot) {
+    buffers += rank.empty() ? "void* " : ", void* ";
+    rank.emplace(slot, to_string(rank.size()));
+    buffers += (parameter->is_exclusive ? "__restrict __buffer" : "__buffer") + rank[slot];
+  }
   std::string arguments;
-  int buffer_count = 0;
   for (size_t index = 0; index < kernel.parameters.size(); ++index) {
     const Parameter& parameter = kernel.parameters[index];
-    std::string type =
-        "decltype(__msl::parameter<" + to_string(index) + ">(" + kernel.callee + "))";
+    std::string type = "decltype(__msl::parameter<" + to_string(index) + ">(" + kernel.callee + "))";
     arguments += index > 0 ? ",\n" : "\n";
     if (parameter.slot < 0) {
       arguments += "__msl::position_argument<" + type + ">(__at." + parameter.position + "())";
-      continue;
+    } else {
+      arguments += "__msl::buffer_argument<" + type + ", " + to_string(parameter.slot) + ", bool(" +
+                   parameter.condition + ")>(__BUFFER(" + rank[parameter.slot] + "))";
     }
-    auto rank = std::ranges::count_if(kernel.parameters, [&](const Parameter& other) {
-      return other.slot >= 0 && other.slot < parameter.slot;
-    });
-    arguments += "__msl::buffer_argument<" + type + ", " + to_string(parameter.slot) + ", bool(" +
-                 parameter.condition + ")>(__BUFFER(" + to_string(rank) + "))";
-    buffers += buffer_count > 0 ? ", " : "";
-    buffers += "void* __restrict __buffer" + to_string(buffer_count++);
   }
   return "#line 1 \"entry point\"\n__ENTRY(" + buffers + ") { __FOR_EACH_THREAD(__at) " +
          kernel.callee + "(" + arguments + "); }\n";

@@ -20,6 +20,6 @@ void anodize_entry(const AnodizeThreadgroup* threadgroup, unsigned first, unsign
 void anodize_fiber_barrier(int line);
 void anodize_fiber_collective(void* operand, AnodizeCombine combine, int line);
 __attribute__((const)) unsigned anodize_fiber_lane();
-__attribute__((malloc)) void* anodize_threadgroup_variable(unsigned index, unsigned size);
+void* anodize_threadgroup_variable(unsigned index, unsigned size);
 [[noreturn]] void anodize_misaligned(int line);
 }
