@@ -3,6 +3,7 @@
 VENV ?= .venv
 PYTHON ?= python3
 
+SYSTEM := $(shell uname)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/backend
@@ -44,6 +45,9 @@ lint: build
 	$(BIN)/mypy
 	@echo clang-format --dry-run --Werror ...
 	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+ifneq ($(SYSTEM),Darwin)
+	$(BIN)/python .ci/lint_msl.py
+endif
 
 bench: build $(BENCH_SETUP)
 	$(BIN)/python -m benchmarks
@@ -57,7 +61,7 @@ clean:
 # A path file stands in for an editable install, whose import hook would override PYTHONPATH, so
 # that git worktrees can share one environment.
 .venv/.ready: pyproject.toml Makefile
-ifeq ($(shell uname),Darwin)
+ifeq ($(SYSTEM),Darwin)
 	brew install $(HOMEBREW_PACKAGES)
 else
 	dpkg -s $(DEBIAN_PACKAGES) >/dev/null 2>&1 || { $(SUDO) apt-get update && \

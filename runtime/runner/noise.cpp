@@ -3,6 +3,7 @@
 #include <program_generated.h>
 #include <xxhash.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <random>
@@ -40,7 +41,7 @@ void fill_tensor(std::span<uint8_t> bytes, ScalarType dtype, uint64_t seed) {
     case ScalarType::Char:
       return fill<uint64_t>(bytes, std::ref(bits));
     default:
-      // Wider integers may be indices, and stay 0.
+      // Wider integers may be indices. They stay 0, as do the first values of states.
       return;
   }
 }
@@ -64,20 +65,25 @@ void Noise::learn_layouts(const FreeableBuffer& payload) const {
     return;
   }
   const schema::Program& program = *schema::GetProgram(body);
-  const auto constant = [&](uint32_t position) -> uint64_t {
-    const auto& expressions = *program.expressions();
-    return position < expressions.size() ? expressions[position]->value() : 0;
+  const auto& chunks = *program.chunks();
+  const auto& expressions = *program.expressions();
+  const auto place = [&](uint32_t chunk, uint64_t offset, ScalarType dtype) {
+    if (chunk < chunks.size()) {
+      chunks_[chunks[chunk]->key()->str()].dtypes[offset] = dtype;
+    }
   };
-  for (const schema::Chunk* chunk : *program.chunks()) {
+  for (const schema::Chunk* chunk : chunks) {
     chunks_[chunk->key()->str()].length = chunk->length();
+  }
+  for (const schema::State* state : *program.states()) {
+    place(state->initial_chunk(), state->initial_offset(), ScalarType::Undefined);
   }
   for (const schema::Dispatch* dispatch : *program.dispatches()) {
     for (const schema::Binding* binding : *dispatch->bindings()) {
-      if (binding->region() == schema::Region::Weight &&
-          binding->index() < program.chunks()->size()) {
-        Layout& layout = chunks_[program.chunks()->Get(binding->index())->key()->str()];
-        layout.tensors[constant(binding->offset())] = {static_cast<ScalarType>(binding->dtype()),
-                                                       constant(binding->length())};
+      if (binding->region() == schema::Region::Weight && binding->offset() < expressions.size() &&
+          expressions[binding->offset()]->operation() == schema::Operation::Constant) {
+        place(binding->index(), expressions[binding->offset()]->value(),
+              static_cast<ScalarType>(binding->dtype()));
       }
     }
   }
@@ -93,13 +99,13 @@ Result<FreeableBuffer> Noise::get_data(std::string_view key) const {
   if (posix_memalign(&memory, kPageBytes, layout.length) != 0) {
     return Error::MemoryAllocationFailed;
   }
-  const std::span bytes(static_cast<uint8_t*>(std::memset(memory, 0, layout.length)),
-                        layout.length);
-  for (const auto& [offset, tensor] : layout.tensors) {
-    if (offset <= bytes.size() && tensor.length <= bytes.size() - offset) {
-      const uint64_t seed = XXH3_64bits_withSeed(key.data(), key.size(), seed_) + offset;
-      fill_tensor(bytes.subspan(offset, tensor.length), tensor.dtype, seed);
-    }
+  std::span rest(static_cast<uint8_t*>(memory), layout.length);
+  std::ranges::fill(rest, 0);
+  const uint64_t seed = XXH3_64bits_withSeed(key.data(), key.size(), seed_);
+  for (auto tensor = layout.dtypes.rbegin(); tensor != layout.dtypes.rend(); ++tensor) {
+    const size_t offset = std::min<uint64_t>(tensor->first, rest.size());
+    fill_tensor(rest.subspan(offset), tensor->second, seed + offset);
+    rest = rest.first(offset);
   }
   return FreeableBuffer(memory, layout.length, [](void*, void* data, size_t) { std::free(data); });
 }

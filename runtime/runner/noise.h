@@ -7,7 +7,6 @@
 
 #include <map>
 #include <string>
-#include <vector>
 
 namespace anodize::runner {
 
@@ -36,13 +35,10 @@ class Noise final : public executorch::runtime::DataLoader,
   }
 
  private:
-  struct Span {
-    executorch::aten::ScalarType dtype;
-    uint64_t length;
-  };
   struct Layout {
     uint64_t length;
-    std::map<uint64_t, Span> tensors;  // by offset
+    // By offset. A tensor's noise runs up to the next tensor.
+    std::map<uint64_t, executorch::aten::ScalarType> dtypes;
   };
 
   void learn_layouts(const FreeableBuffer& payload) const;
