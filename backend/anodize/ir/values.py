@@ -233,6 +233,15 @@ class Reduce(Value):
         return self.term(indices, ix.variable(f"step{self.serial}", self.extent))
 
 
+def identity(combine: str, dtype: DType) -> Scalar:
+    """The term that leaves a reduction unchanged."""
+    dtype = dtype.computed_as
+    limit = math.inf if dtype.is_float else 2 ** (8 * dtype.size - 1)
+    lowest, highest = (0, 1) if dtype is DType.boolean else (-limit, limit - 1)
+    number = {"Sum": 0, "Product": 1, "Maximum": lowest, "Minimum": highest}[combine]
+    return sc.literal(number, dtype)
+
+
 def reduce(
     shape: Sequence[Index],
     dtype: DType,

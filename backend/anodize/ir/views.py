@@ -73,7 +73,15 @@ def replaced(indices: Sequence[Index], axis: int, *new: Index) -> Indices:
     return (*indices[:axis], *new, *indices[axis + 1 :])
 
 
+def filled(shape: Sequence[Index], dtype: DType, number: sc.Number) -> Value:
+    return Map(shape, dtype, lambda _: sc.literal(number, dtype))
+
+
+def is_inside(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
+    return ix.product(ix.within(i, 0, size) for i, size in zip(indices, shape, strict=True))
+
+
 def padded_at(value: Value, indices: Indices, fill: sc.Number = 0) -> Scalar:
     """`value[indices]`, or `fill` outside the tensor."""
-    inside = ix.product(ix.within(i, 0, size) for i, size in zip(indices, value.shape, strict=True))
+    inside = is_inside(indices, value.shape)
     return sc.branch(inside, lambda: value.at(indices), lambda: sc.literal(fill, value.dtype))

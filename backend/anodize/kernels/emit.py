@@ -11,7 +11,7 @@ from anodize.ir import scalar as sc
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Index
 from anodize.ir.scalar import Load, Scalar
-from anodize.ir.values import Reduce, Store, resolve
+from anodize.ir.values import Reduce, Store, identity, resolve
 from anodize.kernels.launch import Kernel
 from anodize.kernels.vectors import Run, aligned_runs, lanes_for, unconditional_loads
 
@@ -119,7 +119,7 @@ class Method:
         value = load.value
         assert isinstance(value, Reduce)
         lanes = lanes_for(value.extent, DType.float32)
-        total = self.declare(value.dtype.msl, _identity(value.combine, value.dtype))
+        total = self.declare(value.dtype.msl, self.scalar(identity(value.combine, value.dtype)))
         name = f"step{next(self._numbers)}"
         step = ix.variable(name, value.extent // lanes)
         end = self.index(value.extent // lanes)
@@ -242,9 +242,3 @@ def _literal(number: float, dtype: DType) -> str:
         return "NAN"
     magnitude = "INFINITY" if abs(number) >= 2.0**128 - 2.0**103 else f"{abs(float(number))!r}f"
     return f"(-{magnitude})" if math.copysign(1, number) < 0 else magnitude
-
-
-def _identity(combine: str, dtype: DType) -> str:
-    limit = math.inf if dtype.is_float else 2 ** (8 * dtype.size - 1)
-    lowest, highest = (0, 1) if dtype is DType.boolean else (-limit, limit - 1)
-    return _literal({"Sum": 0, "Product": 1, "Maximum": lowest, "Minimum": highest}[combine], dtype)

@@ -83,9 +83,10 @@ class Kernel:
         across, down, deep = (*threadgroups, 1, 1)[:3]
         assert all(map(ix.on_host, (across, down, deep, threads, guard)))
         entry = f"anodize_{family}"
+        written = dict.fromkeys([*library(f"{family}.metal"), *library("functions.metal")])
         return Launch(
             entry,
-            (*library(f"{family}.metal"), self._operands() + self._entry_point(entry, template)),
+            (*written, self._operands() + self._entry_point(entry, template)),
             macros,
             self._bindings,
             tuple(self._parameters),

@@ -1,11 +1,16 @@
 """From ATen operators to the IR, one file to a family. Importing a file registers its operators."""
 
 from anodize.lowering import (  # noqa: F401
+    activations,
     attention,
+    convolution,
     creation,
     elementwise,
+    extremes,
     indexing,
     matmul,
+    norms,
+    pooling,
     quantized,
     reductions,
     shapes,

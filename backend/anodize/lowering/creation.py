@@ -1,6 +1,9 @@
 """Tensors made from numbers. They exist only as expressions unless something needs them stored."""
 
+from typing import Any
+
 from anodize.ir import scalar as sc
+from anodize.ir import views
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
 from anodize.ir.scalar import Number, Scalar
@@ -12,6 +15,11 @@ from anodize.lowering.registry import Op, lowers
 @lowers("full", "full_like", "fill.Scalar", "scalar_tensor", folds=False)
 def full(op: Op, *arguments: Index | Number) -> Value:
     return Map(op.shape, op.dtype, lambda at: element_of(arguments[-1], at, op.dtype))
+
+
+@lowers("empty", "empty_strided", "dim_order_ops::_empty_dim_order")
+def empty(op: Op, *_: Any) -> Value:
+    return views.filled(op.shape, op.dtype, 0)
 
 
 @lowers("arange")

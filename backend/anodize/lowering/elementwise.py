@@ -1,6 +1,5 @@
 """Operators that compute each element from the same position of broadcast operands."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
@@ -13,12 +12,14 @@ from anodize.ir import scalar as sc
 from anodize.ir import views
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
+from anodize.ir.layout import map_like
 from anodize.ir.scalar import Number, Scalar, apply
-from anodize.ir.values import Map, Value
+from anodize.ir.values import Value
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported, dtype_of
 
-Operand = Value | Index | Number
+# A scalar is a real number that depends on dynamic sizes.
+Operand = Value | Index | Number | Scalar
 
 
 def element_of(operand: Operand, at: Indices, dtype: DType) -> Scalar:
@@ -37,36 +38,69 @@ def pointwise(
 ) -> Value:
     """Applies `function` to operands converted to `dtype`, by default the result's."""
     common = dtype or (DType.float32 if op.dtype.is_float else op.dtype)
-    return Map(
-        op.shape, op.dtype, lambda at: function(*(element_of(x, at, common) for x in operands))
-    )
+
+    def element(at: Indices) -> Scalar:
+        return function(*(element_of(operand, at, common) for operand in operands))
+
+    whole = (x for x in operands if isinstance(x, Value) and x.shape == op.shape)
+    return map_like(whole, op.shape, op.dtype, element)
 
 
-def _register(table: dict[str, Callable[..., Scalar]], whole: bool = False) -> None:
+def register(table: dict[str, Callable[..., Scalar]], whole: bool = False) -> None:
+    """Lowers each operator to a function of its operands' elements."""
     for name, function in table.items():
         lowers(name, whole=whole)(lambda op, *xs, function=function: pointwise(op, function, *xs))
 
 
-_LIBRARY_FUNCTIONS = ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh")
-_register({name: partial(apply, f"precise::{name}") for name in _LIBRARY_FUNCTIONS})
-_register(
+def _to_whole_number(function: str, x: Scalar) -> Scalar:
+    return apply(function, x) if x.dtype.is_float else x
+
+
+def _sign(x: Scalar) -> Scalar:
+    above, below = (sc.convert(apply(symbol, x, 0), DType.int32) for symbol in "><")
+    return above - below
+
+
+def _is_infinite(x: Scalar) -> Scalar:
+    return apply("==", apply("abs", x), float("inf"))
+
+
+_LIBRARY_FUNCTIONS = (
+    *("exp", "exp2", "log", "log2", "log10", "sqrt", "rsqrt", "atan2"),
+    *("sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+register({name: partial(apply, f"precise::{name}") for name in _LIBRARY_FUNCTIONS})
+register(
     {
         "mul": operator.mul,
         "neg": operator.neg,
+        "abs": lambda x: apply("abs", x),
+        "sign": _sign,
         "reciprocal": lambda x: 1 / x,
-        "relu": lambda x: apply("maximum", x, 0),
-        "sigmoid": partial(apply, "sigmoid"),
+        "log1p": partial(apply, "log_of_one_plus"),
+        "expm1": partial(apply, "exp_minus_one"),
         "erf": partial(apply, "error_function"),
+        "floor": partial(_to_whole_number, "floor"),
+        "ceil": partial(_to_whole_number, "ceil"),
+        "trunc": partial(_to_whole_number, "trunc"),
+        "round.default": partial(_to_whole_number, "rint"),
         "maximum": partial(apply, "maximum"),
         "minimum": partial(apply, "minimum"),
-        "div.Tensor": operator.truediv,
-        "div.Scalar": operator.truediv,
+        "copysign": partial(apply, "copysign"),
+        "floor_divide": partial(apply, "floor_divide"),
+        "remainder": partial(apply, "floor_remainder"),
+        "fmod": partial(apply, "truncated_remainder"),
         "bitwise_and": partial(apply, "&"),
         "bitwise_or": partial(apply, "|"),
         "bitwise_xor": partial(apply, "^"),
+        "bitwise_not": lambda x: apply("!" if x.dtype is DType.boolean else "~", x),
+        "bitwise_left_shift": partial(apply, "shift_left"),
+        "bitwise_right_shift": partial(apply, "shift_right"),
+        "__lshift__": partial(apply, "shift_left"),
+        "__rshift__": partial(apply, "shift_right"),
     }
 )
-_register({"silu": lambda x: x * apply("sigmoid", x)}, whole=True)
 
 
 @lowers("add")
@@ -81,32 +115,25 @@ def sub(op: Op, x: Operand, y: Operand, alpha_position: Any = None, *, alpha: An
     return pointwise(op, lambda a, b, c: a - b * c, x, y, factor)
 
 
-@lowers("remainder")
-def remainder(op: Op, x: Operand, y: Operand) -> Value:
-    if op.dtype.is_float:
-        raise Unsupported("there is no floating-point remainder")
-    return pointwise(op, partial(apply, "floor_remainder"), x, y)
+@lowers("div")
+def divide(op: Op, x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Value:
+    function = {None: "/", "floor": "floor_divide", "trunc": "truncated_divide"}[rounding_mode]
+    return pointwise(op, partial(apply, function), x, y)
 
 
-@lowers("pow.Tensor_Scalar")
-def power(op: Op, x: Value, exponent: Number) -> Value:
-    if exponent in (1, 2, 3, 4):
-        return pointwise(op, lambda a: reduce(operator.mul, [a] * int(exponent)), x)
-    if not op.dtype.is_float:
-        raise Unsupported("integers have only small powers")
-    return pointwise(op, partial(apply, "precise::pow"), x, exponent)
+_POWERS: dict[float, Callable[[Scalar], Scalar]] = {
+    **{n: lambda x, n=n: reduce(operator.mul, [x] * n) for n in (1, 2, 3, 4)},  # type: ignore[misc]
+    0.5: partial(apply, "precise::sqrt"),
+    -0.5: partial(apply, "precise::rsqrt"),
+}
 
 
-@lowers("gelu")
-def gelu(op: Op, x: Value, *, approximate: str) -> Value:
-    def exact(a: Scalar) -> Scalar:
-        return 0.5 * a * (1 + apply("error_function", a * math.sqrt(0.5)))
-
-    def with_tanh(a: Scalar) -> Scalar:
-        # (1 + tanh(u)) / 2 is sigmoid(2u), which cannot overflow to NaN.
-        return a * apply("sigmoid", math.sqrt(8 / math.pi) * (a + 0.044715 * a * a * a))
-
-    return pointwise(op, with_tanh if approximate == "tanh" else exact, x)
+@lowers("pow")
+def power(op: Op, x: Operand, exponent: Operand) -> Value:
+    if isinstance(exponent, (int, float)) and exponent in _POWERS:
+        return pointwise(op, _POWERS[exponent], x)
+    function = "precise::pow" if op.dtype.is_float else "integer_power"
+    return pointwise(op, partial(apply, function), x, exponent)
 
 
 @lowers("clamp", "hardtanh")
@@ -124,34 +151,42 @@ def where(op: Op, condition: Value, x: Value, y: Value) -> Value:
         choices = (element_of(choice, at, op.dtype) for choice in (x, y))
         return sc.where(views.broadcast_at(condition, at), *choices)
 
-    return Map(op.shape, op.dtype, element)
+    return map_like([v for v in (x, y) if v.shape == op.shape], op.shape, op.dtype, element)
+
+
+@lowers("isnan")
+def is_nan(op: Op, x: Value) -> Value:
+    return pointwise(op, lambda a: apply("!=", a, a), x, dtype=DType.float32)
+
+
+@lowers("isinf")
+def is_infinite(op: Op, x: Value) -> Value:
+    dtype = x.dtype if x.dtype.is_float else DType.float32
+    return pointwise(op, lambda a: _is_infinite(rounded(a, dtype)), x, dtype=dtype)
+
+
+def rounded(x: Scalar, dtype: DType) -> Scalar:
+    """`x` as it would be stored. Without this, `y == y.max()` could be false everywhere."""
+    return sc.Convert(x, dtype) if dtype.is_float and dtype is not DType.float32 else x
 
 
 def _comparison(symbol: str, op: Op, x: Operand, y: Operand) -> Value:
     traced: Any = torch.fx.map_arg(op.node.args, lambda node: node.meta["val"])
-    numbers: Any = [0 if isinstance(operand, torch.SymInt) else operand for operand in traced]
-    return pointwise(op, partial(apply, symbol), x, y, dtype=dtype_of(torch.result_type(*numbers)))
+    numbers: Any = [{torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(v), v) for v in traced]
+    dtype = dtype_of(torch.result_type(*numbers))
 
+    def compare(a: Scalar, b: Scalar) -> Scalar:
+        return apply(symbol, rounded(a, dtype), rounded(b, dtype))
 
-for _name, _symbol in {
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-}.items():
-    lowers(_name)(partial(_comparison, _symbol))
+    return pointwise(op, compare, x, y, dtype=dtype)
 
 
 def _logical(symbol: str, op: Op, *operands: Operand) -> Value:
     return pointwise(op, partial(apply, symbol), *operands, dtype=DType.boolean)
 
 
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+for _name, _symbol in _COMPARISONS.items():
+    lowers(_name)(partial(_comparison, _symbol))
 for _name, _symbol in {"not": "!", "and": "&", "or": "|", "xor": "^"}.items():
     lowers(f"logical_{_name}")(partial(_logical, _symbol))
-
-
-@lowers("bitwise_not")
-def bitwise_not(op: Op, x: Value) -> Value:
-    return pointwise(op, partial(apply, "!" if op.dtype is DType.boolean else "~"), x)

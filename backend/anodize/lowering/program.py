@@ -159,6 +159,11 @@ class _Lowerer:
         with made_by(origin):
             wanted = {name: keywords[name] for name in lowering.keywords & keywords.keys()}
             result = lowering.function(op, *arguments, **wanted)
+        if isinstance(result, tuple) and None in result:
+            if any(result[user.args[1]] is None and user.users for user in node.users):
+                raise Unsupported("only its first result is computed")
+            pairs = zip(result, op.shapes, op.dtypes, strict=True)
+            result = [part or views.filled(shape, dtype, 0) for part, shape, dtype in pairs]
         self._compare(result, node.meta.get("val"), op.place)
         return result
 

@@ -1,18 +1,25 @@
-"""Sums and extremes along axes, and the operators made of them: softmax and the norms."""
+"""Sums, products and other reductions along axes."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir import views
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
+from anodize.ir.layout import innermost_axis, memory_order
 from anodize.ir.scalar import Scalar, apply
-from anodize.ir.values import Map, Value, reduce
-from anodize.ir.views import broadcast_at
+from anodize.ir.values import Element, Map, Term, Value, identity, reduce
 from anodize.lowering.registry import Op, lowers
 
 Axes = Sequence[int] | int | None
+
+# A reduction has a first stage when its rows are too few to fill a GPU, and long enough to repay
+# a dispatch. Along memory a team of threads shares a part, and across it one thread takes a part.
+MIN_STAGED_ELEMENTS = 1 << 16
+MAX_STAGED_ROWS = {True: 128, False: 1 << 17}
+PART_LENGTH = {True: 8192, False: 64}
 
 
 def reduced_axes(x: Value, axes: Axes) -> list[int]:
@@ -21,11 +28,9 @@ def reduced_axes(x: Value, axes: Axes) -> list[int]:
     return sorted({axis % len(x.shape) for axis in listed}) if x.shape else []
 
 
-def along(
-    x: Value, axes: Axes, combine: str, dtype: DType, element: Callable[[Indices], Scalar]
-) -> Value:
+def along(x: Value, axes: Axes, combine: str, dtype: DType, element: Element) -> Value:
     """Combines `element` over some axes of `x`, which keep a size of 1."""
-    inner = reduced_axes(x, axes)
+    inner = sorted(reduced_axes(x, axes), key=memory_order(x).index)
     inner_shape = [x.shape[axis] for axis in inner]
 
     def term(at: Indices, step: Index) -> Scalar:
@@ -33,18 +38,56 @@ def along(
         return element(tuple(moved.get(axis, index) for axis, index in enumerate(at)))
 
     shape = [1 if axis in inner else size for axis, size in enumerate(x.shape)]
-    return reduce(shape, dtype, combine, ix.product(inner_shape), term)
+    return _staged(shape, dtype, combine, ix.product(inner_shape), term, innermost_axis(x) in inner)
 
 
-def mean_along(x: Value, axes: Axes, element: Callable[[Indices], Scalar]) -> Value:
+def _staged(
+    shape: Sequence[Index], dtype: DType, combine: str, extent: Index, term: Term, is_dense: bool
+) -> Value:
+    """`is_dense` says that consecutive terms are neighbours in memory."""
+    rows, length = ix.high(ix.product(shape)), PART_LENGTH[is_dense]
+    is_large = rows * ix.high(extent) >= MIN_STAGED_ELEMENTS and ix.high(extent) >= 4 * length
+    if not is_large or rows > MAX_STAGED_ROWS[is_dense]:
+        return reduce(shape, dtype, combine, extent, term)
+
+    def part_term(at: Indices, step: Index) -> Scalar:
+        step = at[0] * length + step
+        inside = ix.less(step, extent)
+        return sc.branch(inside, lambda: term(at[1:], step), lambda: identity(combine, dtype))
+
+    count = ix.ceil_divide(extent, length)
+    parts = reduce((count, *shape), dtype.computed_as, combine, length, part_term, keep=True)
+    return _staged(shape, dtype, combine, count, lambda at, step: parts.at((step, *at)), rows < 32)
+
+
+def reduced_count(x: Value, axes: Axes) -> Scalar:
+    count = ix.product(x.shape[axis] for axis in reduced_axes(x, axes))
+    return sc.convert(sc.position(count), DType.float32)
+
+
+def mean_along(x: Value, axes: Axes, element: Element) -> Value:
     total = along(x, axes, "Sum", DType.float32, element)
-    count = sc.position(ix.product(x.shape[axis] for axis in reduced_axes(x, axes)))
-    return Map(total.shape, DType.float32, lambda at: total.at(at) / count)
+    return Map(total.shape, DType.float32, lambda at: total.at(at) / reduced_count(x, axes))
 
 
-@lowers("sum")
-def sum_(op: Op, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
-    return views.reshape(along(x, axes, "Sum", op.dtype, views.cast(x, op.dtype).at), op.shape)
+def moments(x: Value, axes: Axes) -> tuple[Value, Element, Value]:
+    """The mean, `x` less the mean, and the variance. Two passes avoid cancellation."""
+    center = mean_along(x, axes, x.at)
+
+    def centered(at: Indices) -> Scalar:
+        return x.at(at) - views.broadcast_at(center, at)
+
+    return center, centered, mean_along(x, axes, lambda at: centered(at) * centered(at))
+
+
+def _reduction(combine: str, op: Op, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
+    return views.reshape(along(x, axes, combine, op.dtype, views.cast(x, op.dtype).at), op.shape)
+
+
+lowers("sum")(partial(_reduction, "Sum"))
+lowers("prod")(partial(_reduction, "Product"))
+lowers("amax", "max.default")(partial(_reduction, "Maximum"))
+lowers("amin", "min.default")(partial(_reduction, "Minimum"))
 
 
 @lowers("mean")
@@ -52,14 +95,13 @@ def mean(op: Op, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     return views.cast(views.reshape(mean_along(x, axes, x.at), op.shape), op.dtype)
 
 
-@lowers("amax")
-def amax(op: Op, x: Value, axes: Axes, keepdim: bool) -> Value:
-    return views.reshape(along(x, axes, "Maximum", x.dtype, x.at), op.shape)
-
-
-@lowers("amin")
-def amin(op: Op, x: Value, axes: Axes, keepdim: bool) -> Value:
-    return views.reshape(along(x, axes, "Minimum", x.dtype, x.at), op.shape)
+@lowers("var.correction")
+def variance(op: Op, x: Value, axes: Axes, *, correction: float | None) -> Value:
+    _, _, biased = moments(x, axes)
+    count = reduced_count(x, axes)
+    freedom = apply("maximum", count - (1 if correction is None else correction), 0)
+    corrected = Map(biased.shape, op.dtype, lambda at: biased.at(at) * count / freedom)
+    return views.reshape(corrected, op.shape)
 
 
 @lowers("any")
@@ -69,53 +111,24 @@ def any_(op: Op, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     return views.cast(views.reshape(found, op.shape), op.dtype)
 
 
-def _shifted_and_total(x: Value, axis: int) -> tuple[Callable[[Indices], Scalar], Value]:
-    """`x` less its peak, which keeps exp in range, and the sum of exp of that."""
-    peak = along(x, axis, "Maximum", DType.float32, x.at)
-
-    def shifted(at: Indices) -> Scalar:
-        return x.at(at) - broadcast_at(peak, at)
-
-    return shifted, along(
-        x, axis, "Sum", DType.float32, lambda at: apply("precise::exp", shifted(at))
+@lowers("_cdist_forward")
+def distances(op: Op, x: Value, y: Value, power: float, _: int | None) -> Value:
+    forms: dict[float, tuple[str, Callable[[Scalar], Scalar], Callable[[Scalar], Scalar]]] = {
+        0: ("Sum", lambda d: apply("!=", d, 0), lambda total: total),
+        1: ("Sum", lambda d: d, lambda total: total),
+        2: ("Sum", lambda d: d * d, partial(apply, "precise::sqrt")),
+        float("inf"): ("Maximum", lambda d: d, lambda total: apply("maximum", total, 0)),
+    }
+    combine, raised, root = forms.get(power) or (
+        "Sum",
+        lambda d: apply("precise::pow", d, power),
+        lambda total: apply("precise::pow", total, 1 / power),
     )
 
+    def term(at: Indices, step: Index) -> Scalar:
+        *batch, row, column = at
+        first = views.broadcast_at(x, (*batch, row, step))
+        return raised(apply("abs", first - views.broadcast_at(y, (*batch, column, step))))
 
-@lowers("_softmax")
-def softmax(op: Op, x: Value, axis: int, half_to_float: bool) -> Value:
-    shifted, total = _shifted_and_total(x, axis)
-    return Map(
-        op.shape, op.dtype, lambda at: apply("precise::exp", shifted(at)) / broadcast_at(total, at)
-    )
-
-
-@lowers("_log_softmax")
-def log_softmax(op: Op, x: Value, axis: int, half_to_float: bool) -> Value:
-    shifted, total = _shifted_and_total(x, axis)
-    return Map(
-        op.shape, op.dtype, lambda at: shifted(at) - apply("precise::log", broadcast_at(total, at))
-    )
-
-
-@lowers("native_layer_norm")
-def layer_norm(
-    op: Op, x: Value, shape: Sequence[Index], gain: Value | None, bias: Value | None, eps: float
-) -> tuple[Value, ...]:
-    axes = range(-len(shape), 0)
-    center = mean_along(x, axes, x.at)
-
-    def centered(at: Indices) -> Scalar:
-        return x.at(at) - broadcast_at(center, at)
-
-    variance = mean_along(x, axes, lambda at: centered(at) * centered(at))
-    scale = Map(
-        center.shape, DType.float32, lambda at: apply("precise::rsqrt", variance.at(at) + eps)
-    )
-
-    def element(at: Indices) -> Scalar:
-        result = centered(at) * broadcast_at(scale, at)
-        result = result if gain is None else result * broadcast_at(gain, at)
-        return result if bias is None else result + broadcast_at(bias, at)
-
-    statistics = (views.cast(value, op.dtypes[1]) for value in (center, scale))
-    return (Map(op.shape, op.dtype, element), *statistics)
+    totals = reduce(op.shape, DType.float32, combine, x.shape[-1], term)
+    return Map(op.shape, op.dtype, lambda at: root(totals.at(at)))

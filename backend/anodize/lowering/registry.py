@@ -40,6 +40,11 @@ class Op:
         return dtype_of(self.example.dtype)
 
     @property
+    def shapes(self) -> list[Indices]:
+        """Of an operator with several results."""
+        return [self.sizes.shape(result) for result in self.node.meta["val"]]
+
+    @property
     def dtypes(self) -> list[DType]:
         """Of an operator with several results."""
         return [dtype_of(result.dtype) for result in self.node.meta["val"]]
@@ -71,7 +76,8 @@ def lowers(*operators: Any, whole: bool = False, folds: bool = True) -> Callable
 
     A name with no overload covers them all. The function takes an `Op` and then the schema's
     positional arguments, with tensors as values and symbolic integers as indices. It raises
-    `Unsupported` for whatever it cannot do.
+    `Unsupported` for whatever it cannot do. Of several results, one that only a backward pass
+    would want may be None.
 
     `whole` asks ExecuTorch not to decompose the operator. Unless `folds` is False, a call on
     constants alone runs at export.

@@ -4,14 +4,18 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from executorch.exir.tensor import dim_order_from_stride
+
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir import views
 from anodize.ir.index import Index, Indices
+from anodize.ir.layout import map_like
 from anodize.ir.scalar import Scalar
-from anodize.ir.values import Map, Value, copy
+from anodize.ir.values import Value, copy
 from anodize.ir.views import replaced
 from anodize.lowering.registry import Op, lowers
+from anodize.lowering.tensors import Unsupported
 
 MAX_CONCATENATED = 16  # tensors in one kernel, which has 31 buffer slots
 
@@ -32,7 +36,9 @@ def reshape(op: Op, x: Value, *_: Any) -> Value:
 )
 def convert(op: Op, x: Value) -> Value:
     """A memory format matters only at the delegate's boundary."""
-    return views.cast(x, op.dtype)
+    if op.dtype is x.dtype:
+        return x
+    return map_like([x], x.shape, op.dtype, lambda at: sc.convert(x.at(at), op.dtype))
 
 
 @lowers("copy")
@@ -94,6 +100,76 @@ def split(op: Op, x: Value, lengths: Sequence[Index], axis: int) -> list[Value]:
     return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
+@lowers("flip")
+def flip(op: Op, x: Value, axes: Sequence[int]) -> Value:
+    flipped = {axis % max(len(x.shape), 1) for axis in axes}
+
+    def place(at: Indices) -> Indices:
+        return tuple(x.shape[a] - 1 - i if a in flipped else i for a, i in enumerate(at))
+
+    return views.view(x, op.shape, place)
+
+
+@lowers("repeat")
+def repeat(op: Op, x: Value, _: Sequence[Index]) -> Value:
+    def place(at: Indices) -> Indices:
+        return tuple(
+            i % size for i, size in zip(at[len(at) - len(x.shape) :], x.shape, strict=True)
+        )
+
+    return views.view(x, op.shape, place)
+
+
+@lowers("diagonal_copy")
+def diagonal(op: Op, x: Value, offset: int, rows: int, columns: int) -> Value:
+    rank = len(x.shape)
+    starts = {rows % rank: max(-offset, 0), columns % rank: max(offset, 0)}
+
+    def place(at: Indices) -> Indices:
+        others = iter(at)
+        return tuple(at[-1] + starts[a] if a in starts else next(others) for a in range(rank))
+
+    return views.view(x, op.shape, place)
+
+
+@lowers("unfold_copy", whole=True)
+def unfold(op: Op, x: Value, axis: int, size: int, step: int) -> Value:
+    if not x.shape:
+        return views.broadcast(x, op.shape)
+    axis %= len(x.shape)
+    return views.view(x, op.shape, lambda at: replaced(at[:-1], axis, at[axis] * step + at[-1]))
+
+
+@lowers("as_strided_copy")
+def as_strided(
+    op: Op, x: Value, _: Sequence[Index], strides: Sequence[Index], start: Index | None
+) -> Value:
+    """Strides count elements of `x` as eager laid it out."""
+    traced = op.node.all_input_nodes[0].meta["val"]
+    stored = views.permute(x, dim_order_from_stride(traced.stride()))
+
+    def offset(at: Indices) -> Index:
+        return (start or 0) + sum(i * stride for i, stride in zip(at, strides, strict=True))
+
+    last = offset(tuple(size - 1 for size in op.shape))
+    fits = 1 if 0 in op.shape else ix.less(last, x.count)
+    if fits == 0:
+        raise Unsupported("it reaches memory outside its operand")
+    op.graph.require(fits, op.place + " reaches element {} of {}", last, x.count)
+    return views.view(stored, op.shape, lambda at: ix.unflatten(offset(at), stored.shape))
+
+
+@lowers("constant_pad_nd")
+def pad(op: Op, x: Value, margins: Sequence[Index], fill: sc.Number) -> Value:
+    """Margins come in pairs, from the last axis back. A negative one crops."""
+    before = [*margins[::2], *[0] * len(x.shape)][: len(x.shape)][::-1]
+
+    def element(at: Indices) -> Scalar:
+        return views.padded_at(x, tuple(i - n for i, n in zip(at, before, strict=True)), fill)
+
+    return map_like([x], op.shape, op.dtype, element)
+
+
 @lowers("cat")
 def cat(op: Op, tensors: Sequence[Value], axis: int) -> Value:
     parts = [views.cast(x, op.dtype) for x in tensors if 0 not in x.shape]
@@ -101,7 +177,7 @@ def cat(op: Op, tensors: Sequence[Value], axis: int) -> Value:
         firsts = range(0, len(parts), MAX_CONCATENATED)
         parts = [copy(concatenate(parts[i : i + MAX_CONCATENATED], axis)) for i in firsts]
     if not parts:
-        return Map(op.shape, op.dtype, lambda _: sc.literal(0, op.dtype))
+        return views.filled(op.shape, op.dtype, 0)
     return concatenate(parts, axis)
 
 
@@ -116,4 +192,4 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
         )
 
     length = sum(part.shape[axis] for part in parts)
-    return Map(replaced(parts[0].shape, axis, length), parts[0].dtype, element)
+    return map_like(parts, replaced(parts[0].shape, axis, length), parts[0].dtype, element)
