@@ -15,6 +15,7 @@ from torch.fx.passes.operator_support import create_op_support
 from anodize.lowering.program import refusals
 from anodize.lowering.registry import LOWERINGS, module_of
 from anodize.native import BACKEND_ID
+from anodize.passes.autocast import apply_autocast, has_regions
 
 logger = logging.getLogger("anodize")
 
@@ -22,12 +23,23 @@ logger = logging.getLogger("anodize")
 class AnodizePartitioner(Partitioner):
     """Delegates every operator that Anodize can run on Metal, and reports the others.
 
-    With `strict`, an operator that has to stay outside is an error.
+    With `strict`, an operator that has to stay outside is an error. `autocast` is `torch.float16`
+    or `torch.bfloat16`, and runs the whole model as `torch.autocast("mps")` would.
     """
 
-    def __init__(self, strict: bool = False) -> None:
+    def __init__(self, strict: bool = False, autocast: torch.dtype | None = None) -> None:
         super().__init__()
+        if autocast not in (None, torch.float16, torch.bfloat16):
+            raise ValueError(f"autocast must be torch.float16 or torch.bfloat16, not {autocast!r}")
         self.strict = strict
+        self.autocast = autocast
+        self._has_transformed = False
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        self._has_transformed = True
+        if self.autocast is None and not has_regions(exported_program):
+            return exported_program
+        return apply_autocast(exported_program, self.autocast)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[torch._ops.OpOverload], None]:
         """An operator stays whole if every call of it can be lowered.
@@ -42,6 +54,8 @@ class AnodizePartitioner(Partitioner):
         return candidates, None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        if self.autocast and not self._has_transformed:
+            raise ValueError("autocast needs to_edge_transform_and_lower: to_backend is too late")
         refused = refusals(exported_program)
         if refused:
             self._report(refused)

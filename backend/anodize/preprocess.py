@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from anodize.ir.values import Buffer
 from anodize.kernels.plan import Plan, plan
 from anodize.lowering.program import lower
+from anodize.passes.narrow_states import narrow_states
 from anodize.payload import container
 from anodize.payload.builder import build_program, constant_buffers
 from anodize.payload.weights import PAGE, Chunk, pack_weights
@@ -43,9 +44,10 @@ class AnodizeBackend(BackendDetails):
             for program in programs
             for name in program.graph_signature.buffers_to_mutate.values()
         }
+        methods = narrow_states(edge_programs, states)
         plans = {
             method: [plan(lower(program, states)) for program in programs]
-            for method, programs in edge_programs.items()
+            for method, programs in methods.items()
         }
         places = pack_weights(
             {method: [b for p in plans[method] for b in constant_buffers(p)] for method in plans}

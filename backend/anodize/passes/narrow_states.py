@@ -1,0 +1,106 @@
+"""Stores a mutable buffer in the type that it is read as.
+
+    cache = index_copy(cache, at, key)             cache = index_copy(cache, at, key.half())
+    y = attention(query, cache.half(), ...)   ->   y = attention(query, cache, ...)
+
+Rounding an element when it is written gives what rounding it at every read does.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from executorch.exir.dialects._ops import ops as exir_ops
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from anodize.lowering.registry import short_name
+
+Methods = Mapping[str, Sequence[ExportedProgram]]
+
+# Operators whose result holds only elements of their operands.
+_MOVES = frozenset(
+    {
+        *("alias_copy", "clone", "clone_dim_order", "expand_copy", "permute_copy", "view_copy"),
+        *("select_copy", "slice_copy", "squeeze_copy", "unsqueeze_copy", "index", "index_select"),
+        *("cat", "copy", "index_copy", "index_put", "select_scatter", "slice_scatter"),
+    }
+)
+
+
+def narrow_states(methods: Methods, states: Iterable[str]) -> Methods:
+    """The methods share their states, so all of them must read one in the same type."""
+    programs = [program for method in methods.values() for program in method]
+    narrowed = {}
+    for state in sorted(states):
+        types = {dtype for program in programs for dtype in _read_types(program, state)}
+        if types in ({torch.float16}, {torch.bfloat16}) and _is_wide(programs, state):
+            narrowed[state] = types.pop()
+    if not narrowed:
+        return methods
+    return {name: [_rewrite(program, narrowed) for program in methods[name]] for name in methods}
+
+
+def _is_wide(programs: Sequence[ExportedProgram], state: str) -> bool:
+    versions = (node for program in programs for node in _versions(program, state))
+    return all(node.meta["val"].dtype is torch.float32 for node in versions)
+
+
+def _versions(program: ExportedProgram, state: str) -> list[Node]:
+    """The nodes that hold the state's elements as they are, in the graph's order."""
+    buffers = program.graph_signature.inputs_to_buffers
+    found: dict[Node, None] = {}
+    for node in program.graph.nodes:
+        is_reached = any(operand in found for operand in node.all_input_nodes)
+        if buffers.get(node.name) == state or (is_reached and _name(node) in _MOVES):
+            found[node] = None
+    return list(found)
+
+
+def _read_types(program: ExportedProgram, state: str) -> set[torch.dtype | None]:
+    """None stands for a use that sees the stored type."""
+    versions = _versions(program, state)
+    users = {user for node in versions for user in node.users if user.op != "output"}
+    casts = (user if _name(user) == "to" else None for user in users.difference(versions))
+    types = {cast.meta["val"].dtype if cast else None for cast in casts}
+    outputs = program.graph_signature.output_specs
+    results = zip(program.graph.output_node().args[0], outputs, strict=True)
+    escapes = any(node in versions and output.target != state for node, output in results)
+    return types | {None} if escapes else types
+
+
+def _name(node: Node) -> str:
+    return short_name(node.target) if node.op == "call_function" else ""
+
+
+def _rewrite(program: ExportedProgram, narrowed: Mapping[str, torch.dtype]) -> ExportedProgram:
+    def stored(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {
+            name: x.to(narrowed[name]) if name in narrowed else x for name, x in tensors.items()
+        }
+
+    # Copying the graph alone leaves the traced values, and any weights, shared.
+    graph = copy.deepcopy(program.graph)
+    for node, original in zip(graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name
+    program = program._update(
+        torch.fx.GraphModule(program.graph_module, graph),
+        program.graph_signature,
+        state_dict=stored(program.state_dict),
+        constants=stored(program.constants),  # type: ignore[arg-type]
+    )
+    for state, dtype in narrowed.items():
+        for node in _versions(program, state):
+            for operand in node.all_input_nodes:
+                if getattr(operand.meta["val"], "dtype", None) is torch.float32:
+                    node.replace_input_with(operand, _cast(operand, dtype, node))
+            node.meta["val"] = node.meta["val"].to(dtype)
+    return program
+
+
+def _cast(operand: Node, dtype: torch.dtype, reader: Node) -> Node:
+    with reader.graph.inserting_before(reader):
+        target = exir_ops.edge.aten._to_copy.default
+        cast = reader.graph.call_function(target, (operand,), {"dtype": dtype})
+    cast.meta = reader.meta | {"val": operand.meta["val"].to(dtype)}
+    return cast
