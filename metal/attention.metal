@@ -5,6 +5,10 @@
 // and a lane holds every Team'th slice of 8 elements. Each team keeps a running softmax, and the
 // teams are merged at the end.
 //
+// The results of several stretches are merged by this same kernel. Each stretch is then a key,
+// whose score is its peak, whose value is its weighted sum, and whose mass is the total of its
+// weights.
+//
 // `Team` is a power of two, at most 32. `Threads` is `Team` or a multiple of 32. The grid is
 // (head groups x splits, queries, batch). `Operands` pads a head with zeros.
 
@@ -53,9 +57,7 @@ struct Attention {
         parts[i] = fma(queries[h][s][i], key[s][i], parts[i]);
       }
     }
-    const float low = (parts[0] + parts[4]) + (parts[2] + parts[6]);
-    const float high = (parts[1] + parts[5]) + (parts[3] + parts[7]);
-    return reduce_lanes<Sum, 1, Team>(low + high);
+    return reduce_lanes<Sum, 1, Team>(sum_of_eight(parts));
   }
 
   // Takes in the keys `first`, `first + Threads / Team`, ... that lie before `end`.
@@ -63,8 +65,10 @@ struct Attention {
   INLINE void absorb(thread const Operands& operands, Place at, int first, int end) {
     float keys[Keys][key_slices][8];
     float values[Keys][value_slices][8];
+    float masses[Keys];
     UNROLL for (int k = 0; k < Keys; ++k) {
       const int key = min(first + k * (Threads / Team), end - 1);
+      masses[k] = operands.mass(at.batch, at.head, key);
       UNROLL for (int s = 0; s < key_slices; ++s) {
         operands.key(at.batch, at.head, key, s * Team + at.member, keys[k][s]);
       }
@@ -77,15 +81,15 @@ struct Attention {
       float peak = peaks[h];
       UNROLL for (int k = 0; k < Keys; ++k) {
         const int key = first + k * (Threads / Team);
-        const float score = dot_key(h, keys[k]);
+        const float product = dot_key(h, keys[k]);
         scores[k] =
-            key < end ? operands.masked(at.batch, at.head + h, at.query, key, score) : -INFINITY;
+            key < end ? operands.score(at.batch, at.head + h, at.query, key, product) : -INFINITY;
         peak = maximum(peak, scores[k]);
       }
       rescale(h, peak);
       UNROLL for (int k = 0; k < Keys; ++k) {
         const float weight = rescaling(scores[k], peak);
-        totals[h] += weight;
+        totals[h] = fma(weight, masses[k], totals[h]);
         UNROLL for (int s = 0; s < value_slices; ++s) {
           UNROLL for (int i = 0; i < 8; ++i) {
             sums[h][s][i] = fma(weight, values[k][s][i], sums[h][s][i]);
@@ -133,8 +137,7 @@ struct Attention {
         total = fma(factor, shared.totals[other][h], total);
         sum = fma(factor, shared.sums[other][h][item % ValueSize], sum);
       }
-      operands.store(at.batch, at.head + h, at.query, split, item % ValueSize,
-                     total == 0.0f ? 0.0f : sum / total, peak, total);
+      operands.store(at.batch, at.head + h, at.query, split, item % ValueSize, sum, peak, total);
     }
   }
 

@@ -1,135 +1,166 @@
 // A matmul for many rows, on the GPU's 8x8 matrix instructions.
 //
 // A threadgroup owns `Rows` x `Columns` results. It stages `Depth` of both operands at a time in
-// threadgroup memory as `T`, dequantizing on the way. Its SIMD groups form a `Down` x `Across` grid
-// over the tile, and each keeps its part in fp32 registers.
+// threadgroup memory as `T`, dequantizing on the way, and loads the next stage while it multiplies.
+// Its SIMD groups divide the rows `Down` ways, the columns `Across` ways and a stage's depth `Deep`
+// ways, and each keeps its part in fp32 registers.
 //
-// `Depth` is a multiple of 32, and a SIMD group's part a multiple of 8 each way. The grid is
-// (column tiles, row tiles, batch). `Operands` pads the depth with zeros up to whole chunks.
+// `Depth` is a multiple of 32, and each part a multiple of 8. The grid is (column tiles, row tiles,
+// batch). `Operands` pads the depth with zeros up to whole chunks.
 
+#include "tiles.metal"
 #include "weights.metal"
 
-template <typename Chunk, typename T, int Rows, int Columns, int Depth, int Down, int Across>
+template <typename Chunk, typename T, int Rows, int Columns, int Depth, int Down, int Across,
+          int Deep>
 struct Matmul {
-  static constant constexpr int threads = 32 * Down * Across;
-  static constant constexpr int part_rows = Rows / Down;
-  static constant constexpr int part_columns = Columns / Across;
-  // The padding spreads a column over the memory banks.
-  static constant constexpr int stride = Depth + 16 / int(sizeof(T));
+  static constant constexpr int threads = 32 * Down * Across * Deep;
+  static constant constexpr int row_blocks = Rows / Down / 8;
+  static constant constexpr int column_blocks = Columns / Across / 8;
+  static constant constexpr int strip = 64 * column_blocks;  // results in 8 rows of a part
+  static constant constexpr int slices = Depth / 8;
+  static constant constexpr int chunks = slices / Chunk::slices;
+  static constant constexpr int left_loads = (Rows * slices + threads - 1) / threads;
+  static constant constexpr int right_loads = (Columns * chunks + threads - 1) / threads;
 
-  struct Shared {
-    vec<T, 4> left[Rows * stride / 4];
-    vec<T, 4> right[Columns * stride / 4];
-    float results[Down * Across][8 * part_columns];
+  struct Stage {
+    Tile<T, Rows, Depth> left;
+    Tile<T, Columns, Depth> right;
   };
 
-  simdgroup_matrix<float, 8, 8> sums[part_rows / 8][part_columns / 8];
+  // The results leave through the same memory, a strip for each SIMD group.
+  static constant constexpr int result_bytes = threads / 32 * strip * 4;
+  static constant constexpr int bytes = sizeof(Stage) > result_bytes ? sizeof(Stage) : result_bytes;
 
-  static INLINE void put(threadgroup vec<T, 4>* line, int slice, thread const float* x) {
-    line[2 * slice] = vec<T, 4>(T(x[0]), T(x[1]), T(x[2]), T(x[3]));
-    line[2 * slice + 1] = vec<T, 4>(T(x[4]), T(x[5]), T(x[6]), T(x[7]));
-  }
+  struct Shared {
+    float4 memory[bytes / 16];
+  };
+
+  DenseChunk<T> next_left[left_loads];
+  Chunk next_right[right_loads];
+  simdgroup_matrix<float, 8, 8> sums[row_blocks][column_blocks];
 
   template <typename Operands>
-  static INLINE void stage_left(thread const Operands& operands, threadgroup Shared& shared,
-                                int3 group, int first_slice, int thread_index) {
-    UNROLL for (int first = 0; first < Rows * Depth / 8; first += threads) {
-      const int line = (first + thread_index) / (Depth / 8);
-      const int slice = (first + thread_index) % (Depth / 8);
-      float x[8] = {};
-      float unused[1];
-      if (line < Rows) {
-        if (first_slice + slice < operands.chunks() * Chunk::slices) {
-          const int row = min(group.y * Rows + line, operands.rows() - 1);
-          operands.left(group.z, row, first_slice + slice, x, unused);
-        }
-        put(shared.left + line * stride / 4, slice, x);
+  INLINE void load(thread const Operands& operands, int3 group, int stage, int thread_index) {
+    UNROLL for (int n = 0; n < left_loads; ++n) {
+      const int item = n * threads + thread_index;
+      const int row = min(group.y * Rows + item / slices, operands.rows() - 1);
+      const int slice = stage * slices + item % slices;
+      if (slice < operands.chunks() * Chunk::slices) {
+        float x[8];
+        float unused[1];
+        operands.left(group.z, row, slice, x, unused);
+        next_left[n].set(x);
+      } else {
+        next_left[n] = DenseChunk<T>{};
+      }
+    }
+    UNROLL for (int n = 0; n < right_loads; ++n) {
+      const int item = n * threads + thread_index;
+      const int column = min(group.x * Columns + item / chunks, operands.columns() - 1);
+      const int chunk = stage * chunks + item % chunks;
+      if (chunk < operands.chunks()) {
+        next_right[n].load(operands, group.z, column, chunk);
+      } else {
+        next_right[n] = Chunk{};
       }
     }
   }
 
-  template <typename Operands>
-  static INLINE void stage_right(thread const Operands& operands, threadgroup Shared& shared,
-                                 int3 group, int first_chunk, int thread_index) {
-    const int chunks = Depth / 8 / Chunk::slices;
-    UNROLL for (int first = 0; first < Columns * chunks; first += threads) {
-      const int line = (first + thread_index) / chunks;
-      const int chunk = (first + thread_index) % chunks;
-      Chunk weights = {};
-      if (line < Columns) {
-        if (first_chunk + chunk < operands.chunks()) {
-          const int column = min(group.x * Columns + line, operands.columns() - 1);
-          weights.load(operands, group.z, column, first_chunk + chunk);
-        }
-        UNROLL for (int slice = 0; slice < Chunk::slices; ++slice) {
+  template <typename Loaded, int Lines, int Loads>
+  static INLINE void put(threadgroup Tile<T, Lines, Depth>& tile,
+                         thread const Loaded (&next)[Loads], int thread_index) {
+    const int length = slices / Loaded::slices;
+    UNROLL for (int n = 0; n < Loads; ++n) {
+      const int item = n * threads + thread_index;
+      if (Lines * length % threads == 0 || item < Lines * length) {
+        UNROLL for (int slice = 0; slice < Loaded::slices; ++slice) {
           float x[8];
           UNROLL for (int i = 0; i < 8; ++i) {
-            x[i] = weights.weight(slice * 8 + i);
+            x[i] = next[n].weight(slice * 8 + i);
           }
-          put(shared.right + line * stride / 4, chunk * Chunk::slices + slice, x);
+          put_slice(tile, item / length, item % length * Loaded::slices + slice, x);
         }
       }
     }
   }
 
-  INLINE void multiply(threadgroup const T* left, threadgroup const T* right) {
-    UNROLL for (int k = 0; k < Depth; k += 8) {
-      simdgroup_matrix<T, 8, 8> b[part_columns / 8];
-      UNROLL for (int c = 0; c < part_columns / 8; ++c) {
-        simdgroup_load(b[c], right + c * 8 * stride + k, stride, ulong2(0, 0), true);
+  INLINE void multiply(threadgroup const Stage& stage, int row, int column, int first) {
+    UNROLL for (int k = 0; k < Depth / Deep; k += 8) {
+      simdgroup_matrix<T, 8, 8> right[column_blocks];
+      UNROLL for (int c = 0; c < column_blocks; ++c) {
+        right[c] = block_at<true>(stage.right, column + 8 * c, first + k);
       }
-      UNROLL for (int r = 0; r < part_rows / 8; ++r) {
-        simdgroup_matrix<T, 8, 8> a;
-        simdgroup_load(a, left + r * 8 * stride + k, stride);
-        UNROLL for (int c = 0; c < part_columns / 8; ++c) {
-          simdgroup_multiply_accumulate(sums[r][c], a, b[c], sums[r][c]);
+      UNROLL for (int r = 0; r < row_blocks; ++r) {
+        const simdgroup_matrix<T, 8, 8> left = block_at<false>(stage.left, row + 8 * r, first + k);
+        UNROLL for (int c = 0; c < column_blocks; ++c) {
+          simdgroup_multiply_accumulate(sums[r][c], left, right[c], sums[r][c]);
         }
       }
     }
   }
 
-  // Which lane holds which element of a matrix is unspecified, so results pass through memory.
+  static INLINE void wait_for_layers() {
+    if (Deep > 1) {
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    } else {
+      simdgroup_barrier(mem_flags::mem_threadgroup);
+    }
+  }
+
+  // Which lane holds which element of a block is unspecified, so results pass through memory. The
+  // `Deep` SIMD groups that share a part have neighbouring strips, and add them up together.
   template <typename Operands>
-  INLINE void store(thread const Operands& operands, threadgroup float* results, int batch,
-                    int first_row, int first_column, int lane) {
-    UNROLL for (int r = 0; r < part_rows / 8; ++r) {
-      UNROLL for (int c = 0; c < part_columns / 8; ++c) {
-        simdgroup_store(sums[r][c], results + c * 8, part_columns);
-      }
-      simdgroup_barrier(mem_flags::mem_threadgroup);
-      for (int item = 2 * lane; item < 8 * part_columns; item += 64) {
-        const int row = first_row + r * 8 + item / part_columns;
-        const int column = first_column + item % part_columns;
-        if (row < operands.rows() && column < operands.columns()) {
-          operands.store(batch, row, column / 2, results[item], results[item + 1]);
+  INLINE void store(thread const Operands& operands, threadgroup float* strips, int batch,
+                    int first_row, int first_column, int member) {
+    ROLLED for (int r = 0; r < row_blocks; ++r) {
+      UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
+        if (block / column_blocks == r) {
+          simdgroup_store(sums[block / column_blocks][block % column_blocks],
+                          strips + member / 32 * strip + block % column_blocks * 8, strip / 8);
         }
       }
-      simdgroup_barrier(mem_flags::mem_threadgroup);
+      wait_for_layers();
+      for (int item = 2 * member; item < strip; item += 64 * Deep) {
+        float2 pair = float2(0.0f);
+        UNROLL for (int layer = 0; layer < Deep; ++layer) {
+          pair += *reinterpret_cast<threadgroup const float2*>(strips + layer * strip + item);
+        }
+        const int row = first_row + 8 * r + item / (strip / 8);
+        const int column = first_column + item % (strip / 8);
+        if (row < operands.rows() && column < operands.columns()) {
+          operands.store(batch, row, column / 2, pair.x, pair.y);
+        }
+      }
+      wait_for_layers();
     }
   }
 
   template <typename Operands>
   static INLINE void run(thread const Operands& operands, threadgroup Shared& shared, int3 group,
                          int thread_index) {
-    const int simd_group = thread_index / 32;
-    const int part_row = simd_group / Across * part_rows;
-    const int part_column = simd_group % Across * part_columns;
+    threadgroup Stage& stage = *reinterpret_cast<threadgroup Stage*>(shared.memory);
+    const int part = thread_index / (32 * Deep);
+    const int member = thread_index % (32 * Deep);
+    const int row = part / Across * (8 * row_blocks);
+    const int column = part % Across * (8 * column_blocks);
+    const int stages = (operands.chunks() + chunks - 1) / chunks;
 
     Matmul tile;
-    UNROLL for (int r = 0; r < part_rows / 8; ++r) {
-      UNROLL for (int c = 0; c < part_columns / 8; ++c) {
-        tile.sums[r][c] = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
-      }
+    UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
+      tile.sums[block / column_blocks][block % column_blocks] = zero_block();
     }
-    for (int slice = 0; slice < operands.chunks() * Chunk::slices; slice += Depth / 8) {
-      stage_left(operands, shared, group, slice, thread_index);
-      stage_right(operands, shared, group, slice / Chunk::slices, thread_index);
+    tile.load(operands, group, 0, thread_index);
+    ROLLED for (int next = 1; next <= stages; ++next) {
+      put(stage.left, tile.next_left, thread_index);
+      put(stage.right, tile.next_right, thread_index);
       threadgroup_barrier(mem_flags::mem_threadgroup);
-      tile.multiply(reinterpret_cast<threadgroup const T*>(shared.left) + part_row * stride,
-                    reinterpret_cast<threadgroup const T*>(shared.right) + part_column * stride);
+      tile.load(operands, group, next, thread_index);
+      tile.multiply(stage, row, column, member / 32 * (Depth / Deep));
       threadgroup_barrier(mem_flags::mem_threadgroup);
     }
-    tile.store(operands, shared.results[simd_group], group.z, group.y * Rows + part_row,
-               group.x * Columns + part_column, thread_index % 32);
+    threadgroup float* strips = reinterpret_cast<threadgroup float*>(shared.memory);
+    tile.store(operands, strips + part * Deep * strip, group.z, group.y * Rows + row,
+               group.x * Columns + column, member);
   }
 };

@@ -4,22 +4,27 @@
 // depth, a chunk at a time. Each weight is unpacked once for all the rows. A scale is applied once
 // to its run's sum, and an offset to the run's sum of inputs.
 //
-// `Columns` is even. `Team` is a power of two that divides `Threads`. The grid is
-// (column tiles, row tiles, batch). `Operands` pads the depth with zeros up to whole chunks.
+// `Rows`, `Columns` and `Team` are powers of two, `Columns` is at least 2, and `Team` divides
+// `Threads`. The grid is (column tiles, row tiles, batch). `Operands` pads the depth with zeros up
+// to whole chunks.
 
 #include "reduce.metal"
 #include "weights.metal"
 
 template <typename Chunk, int Rows, int Columns, int Team, int Threads>
 struct Matvec {
-  // The last sum of a row is the statistic of a fused normalization.
-  static constant constexpr int width = Columns + 1;
+  static constant constexpr int pairs = Rows * Columns / 2;
+  static constant constexpr int lanes = Team < 32 ? Team : 32;  // of a team, in one SIMD group
+  static constant constexpr int owners = pairs < lanes ? pairs : lanes;
+  static constant constexpr int owned_pairs = pairs / owners;
 
   struct Shared {
-    float sums[Team > 32 ? Threads / 32 : 1][Rows][width];
+    float sums[Team > 32 ? Threads / 32 : 1][Rows * Columns];
+    float statistics[Team > 32 ? Threads / 32 : 1][Rows];
   };
 
-  float sums[Rows][width];
+  float sums[Rows * Columns];
+  float statistics[Rows];  // what a fused normalization adds up along each row
 
   template <typename Operands>
   INLINE void accumulate(thread const Operands& operands, int batch, int row, int column,
@@ -33,66 +38,86 @@ struct Matvec {
       float inputs[Rows] = {};
       UNROLL for (int step = 0; step < Chunk::run_slices; ++step) {
         const int slice = run * Chunk::run_slices + step;
+        float x[Rows][8];
         UNROLL for (int r = 0; r < Rows; ++r) {
-          float x[8];
           float statistic[1];
           const int input_row = min(row + r, operands.rows() - 1);
-          operands.left(batch, input_row, chunk * Chunk::slices + slice, x, statistic);
-          sums[r][Columns] += statistic[0];
-          UNROLL for (int i = 0; i < 8; ++i) {
-            inputs[r] += x[i];
-            const float placed = x[i] * Chunk::place(slice * 8 + i);
-            UNROLL for (int c = 0; c < Columns; ++c) {
-              products[r][c] = fma(weights[c].code(slice * 8 + i), placed, products[r][c]);
+          operands.left(batch, input_row, chunk * Chunk::slices + slice, x[r], statistic);
+          statistics[r] += statistic[0];
+          inputs[r] += sum_of_eight(x[r]);
+        }
+        UNROLL for (int i = 0; i < 8; ++i) {
+          UNROLL for (int c = 0; c < Columns; ++c) {
+            const float code = weights[c].code(slice * 8 + i);
+            UNROLL for (int r = 0; r < Rows; ++r) {
+              products[r][c] = fma(code, x[r][i], products[r][c]);
             }
           }
         }
       }
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int c = 0; c < Columns; ++c) {
-          sums[r][c] = fma(weights[c].scale(run), products[r][c], sums[r][c]);
-          if (Chunk::is_quantized) {
-            sums[r][c] = fma(weights[c].offset(run), inputs[r], sums[r][c]);
-          }
+      UNROLL for (int i = 0; i < Rows * Columns; ++i) {
+        const int r = i / Columns;
+        const int c = i % Columns;
+        sums[i] = fma(weights[c].scale(run), products[r][c], sums[i]);
+        if (Chunk::is_quantized) {
+          sums[i] = fma(weights[c].offset(run), inputs[r], sums[i]);
         }
       }
     }
   }
 
-  // Leaves the team's totals in each of its threads.
-  INLINE void add_up(threadgroup Shared& shared, int thread_index, int used) {
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int c = 0; c < used; ++c) {
-        sums[r][c] = reduce_lanes<Sum, 1, Team>(sums[r][c]);
-        if (Team > 32 && thread_index % 32 == 0) {
-          shared.sums[thread_index / 32][r][c] = sums[r][c];
+  // Adds up over a team's lanes. At each step a lane hands half of its sums to its partner, so the
+  // whole costs about one exchange for each sum. Lane `n` ends with the n'th share of the pairs,
+  // counted modulo `owners`, at the front of `sums`.
+  INLINE void add_up_lanes(int lane) {
+    UNROLL for (int distance = owners / 2; distance > 0; distance /= 2) {
+      const int kept = 2 * owned_pairs * distance;
+      const bool is_upper = (lane & distance) != 0;
+      UNROLL for (int i = 0; i < Rows * Columns / 2; ++i) {
+        if (i < kept) {
+          const float given = is_upper ? sums[i] : sums[i + kept];
+          sums[i] = (is_upper ? sums[i + kept] : sums[i]) + exchange(given, distance);
         }
       }
     }
-    if (Team > 32) {
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-      const int first = thread_index / Team * (Team / 32);
+    UNROLL for (int i = 0; i < 2 * owned_pairs; ++i) {
+      sums[i] = reduce_lanes<Sum, owners, lanes>(sums[i]);
+    }
+  }
+
+  // Gathers the sums of a team's other SIMD groups in its first one.
+  INLINE void add_up_simd_groups(threadgroup Shared& shared, int thread_index, bool normalizes) {
+    const int simd_group = thread_index / 32;
+    const int first = thread_index % owners * 2 * owned_pairs;
+    if (thread_index % 32 < owners) {
+      UNROLL for (int i = 0; i < 2 * owned_pairs; ++i) {
+        shared.sums[simd_group][first + i] = sums[i];
+      }
+    }
+    if (normalizes && thread_index % 32 == 0) {
       UNROLL for (int r = 0; r < Rows; ++r) {
-        UNROLL for (int c = 0; c < used; ++c) {
-          sums[r][c] = 0.0f;
-          UNROLL for (int other = 0; other < Team / 32; ++other) {
-            sums[r][c] += shared.sums[first + other][r][c];
-          }
+        shared.statistics[simd_group][r] = statistics[r];
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (thread_index % Team < owners) {
+      UNROLL for (int other = 1; other < Team / 32; ++other) {
+        UNROLL for (int i = 0; i < 2 * owned_pairs; ++i) {
+          sums[i] += shared.sums[simd_group + other][first + i];
+        }
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          statistics[r] += normalizes ? shared.statistics[simd_group + other][r] : 0.0f;
         }
       }
     }
   }
 
-  // A pair of sums and their row's statistic. Indexing `sums` by a variable would move it out of
-  // registers.
-  INLINE float3 pick(int item) const {
-    float3 picked = float3(0.0f);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (int c = 0; c < Columns; c += 2) {
-        if (item == (r * Columns + c) / 2) {
-          picked = float3(sums[r][c], sums[r][c + 1], sums[r][Columns]);
-        }
-      }
+  // Indexing an array by a variable would move it out of registers.
+  template <int Count, int Stride>
+  static INLINE float pick(thread const float* array, int position) {
+    float picked = array[0];
+    UNROLL for (int i = 1; i < Count; ++i) {
+      picked = position == i ? array[i * Stride] : picked;
     }
     return picked;
   }
@@ -109,15 +134,23 @@ struct Matvec {
     for (int chunk = member; chunk < operands.chunks(); chunk += Team) {
       tile.accumulate(operands, batch, row, column, chunk);
     }
-    tile.add_up(shared, thread_index, operands.normalizes() ? width : Columns);
+    tile.add_up_lanes(member);
+    if (operands.normalizes()) {
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        tile.statistics[r] = reduce_lanes<Sum, 1, lanes>(tile.statistics[r]);
+      }
+    }
+    if (Team > 32) {
+      tile.add_up_simd_groups(shared, thread_index, operands.normalizes());
+    }
 
-    for (int item = member; item < Rows * Columns / 2; item += Team) {
-      const float3 picked = tile.pick(item);
-      const int result_row = row + item / (Columns / 2);
-      const int pair = column / 2 + item % (Columns / 2);
-      if (result_row < operands.rows() && 2 * pair < operands.columns()) {
-        const float scale = operands.row_scale(batch, result_row, picked.z);
-        operands.store(batch, result_row, pair, picked.x * scale, picked.y * scale);
+    ROLLED for (int i = 0; i < owned_pairs && member < owners; ++i) {
+      const int r = (member * owned_pairs + i) / (Columns / 2);
+      const int pair = column / 2 + (member * owned_pairs + i) % (Columns / 2);
+      if (row + r < operands.rows() && 2 * pair < operands.columns()) {
+        const float scale = operands.row_scale(batch, row + r, pick<Rows, 1>(tile.statistics, r));
+        operands.store(batch, row + r, pair, scale * pick<owned_pairs, 2>(tile.sums, i),
+                       scale * pick<owned_pairs, 2>(tile.sums + 1, i));
       }
     }
   }

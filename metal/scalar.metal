@@ -5,6 +5,7 @@
 using namespace metal;
 
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
 #define INLINE inline __attribute__((always_inline))
 
 // Integer division rounds down, as in Python. A divisor of 0 gives 0.
@@ -49,4 +50,8 @@ INLINE float error_function(float x) {
   const float far = copysign(1.0f - t * tail * precise::exp(-square), x);
   const float series = fma(square, fma(square, fma(square, -1.0f / 42, 0.1f), -1.0f / 3), 1.0f);
   return square < 0.0625f ? 1.1283791671f * x * series : far;
+}
+
+INLINE float sum_of_eight(thread const float* x) {
+  return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
 }

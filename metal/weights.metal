@@ -1,7 +1,7 @@
 // The right operand of a matmul, a chunk of one column at a time.
 //
 // A chunk is some slices of 8 consecutive weights. Weight i stands for
-// `scale(run) * code(i) * place(i) + offset(run)`, where a run is `run_slices` slices.
+// `scale(run) * code(i) + offset(run)`, where a run is `run_slices` slices.
 
 #include "scalar.metal"
 
@@ -21,56 +21,57 @@ struct LowBitChunk {
     operands.codes(batch, column, chunk, words, scales, offsets);
   }
 
-  // A shift costs four times a mask on Apple's GPUs. So a code is left where it lies in its word,
-  // and the caller folds the power of two into the other factor.
+  // On Apple's GPUs a shift or a conversion to float costs four times a mask or an addition. So
+  // the stream is shifted only by half words, and a code is masked where it lies into the mantissa
+  // of the power of two that gives its lowest bit the value 1. Subtracting that power is exact.
   INLINE float code(int i) const {
     const int word = i * Bits / 32;
-    const int shift = i * Bits % 32;
-    const uint mask = (1u << Bits) - 1;
-    if (shift + Bits < 32) {
-      return float(int(words[word] & (mask << shift)));
+    const int shift = i * Bits % 16;
+    uint window = words[word];
+    if (i * Bits % 32 >= 16) {
+      window >>= 16;
+      if (shift + Bits > 16) {
+        window |= words[(word + 1) % Bits] << 16;
+      }
     }
-    uint bits = words[word] >> shift;
-    if (shift + Bits > 32) {
-      bits |= words[(word + 1) % Bits] << (32 - shift);
-    }
-    return float(int(bits & mask));
-  }
-
-  static INLINE float place(int i) {
-    const int shift = i * Bits % 32;
-    return shift + Bits < 32 ? 1.0f / float(1u << shift) : 1.0f;
+    const uint power = uint(127 + 23 - shift) << 23;
+    const uint mask = ((1u << Bits) - 1) << shift;
+    return as_type<float>((window & mask) | power) - as_type<float>(power);
   }
 
   INLINE float scale(int run) const { return scales[run]; }
 
   INLINE float offset(int run) const { return offsets[run]; }
 
-  INLINE float weight(int i) const {
-    return fma(scale(i / Run), code(i) * place(i), offset(i / Run));
-  }
+  INLINE float weight(int i) const { return fma(scale(i / Run), code(i), offset(i / Run)); }
 };
 
-// 8 floating-point weights.
+// 8 floating-point numbers.
+template <typename T>
 struct DenseChunk {
   static constant constexpr int slices = 1;
   static constant constexpr int run_slices = 1;
   static constant constexpr bool is_quantized = false;
 
-  float weights[8];
+  vec<T, 4> quads[2];
+
+  INLINE void set(thread const float* x) {
+    quads[0] = vec<T, 4>(T(x[0]), T(x[1]), T(x[2]), T(x[3]));
+    quads[1] = vec<T, 4>(T(x[4]), T(x[5]), T(x[6]), T(x[7]));
+  }
 
   template <typename Operands>
   INLINE void load(thread const Operands& operands, int batch, int column, int chunk) {
-    operands.right(batch, column, chunk, weights);
+    float x[8];
+    operands.right(batch, column, chunk, x);
+    set(x);
   }
 
-  INLINE float code(int i) const { return weights[i]; }
-
-  static INLINE float place(int) { return 1.0f; }
+  INLINE float code(int i) const { return float(quads[i / 4][i % 4]); }
 
   INLINE float scale(int) const { return 1.0f; }
 
   INLINE float offset(int) const { return 0.0f; }
 
-  INLINE float weight(int i) const { return weights[i]; }
+  INLINE float weight(int i) const { return code(i); }
 };

@@ -125,6 +125,8 @@ class Attention(Value):
     [batch, heads, queries, keys]. A query that sees no key gives zeros.
     """
 
+    masses: Value | None = None  # [batch, heads, keys]: how many keys each stands for, if not one
+
     def __init__(
         self, query: Value, key: Value, value: Value, mask: Value | None, scale: float
     ) -> None:
@@ -136,6 +138,10 @@ class Attention(Value):
         self.value = value
         self.mask = mask
         self.scale = scale
+
+    @property
+    def largest_size(self) -> int:
+        return max(ix.high(self.key_size), ix.high(self.value_size))
 
     def sample(self) -> list[Scalar]:
         return _sample([self.query, self.key, self.value, self.mask])

@@ -1,14 +1,26 @@
 """Every tuning number, by device. None of them affects what a kernel computes.
 
-A program carries the choice as an expression, which the runtime resolves from the GPU's name.
-Apple's row is reasoned from its published limits, and is the default.
+A program carries each choice as an expression, which the runtime resolves from the GPU's name.
+Apple's row is the default. It is reasoned from published limits, and has not been measured.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from anodize.ir import index as ix
 from anodize.ir.index import Index
+
+
+class MatmulTile(NamedTuple):
+    """The parameters of `matmul.metal`, with the depth for 16-bit operands."""
+
+    rows: int
+    columns: int
+    depth: int
+    down: int
+    across: int
+    deep: int
 
 
 @dataclass(frozen=True)
@@ -17,67 +29,73 @@ class Device:
     busy_threads: int  # how many threads it takes to fill the GPU
     widest_team: int  # threads that may share a reduction; 1 where exchanging values is slow
     loop_threads: int
+
     few_rows: int  # up to this many rows, a matmul streams its weights instead of tiling
     matvec_threads: int
     matvec_columns: int  # for each team, when the matrix is large enough to fill the GPU
     matvec_rows: int  # for each team, when there is more than one
-    matmul_tile: tuple[int, int]  # rows and columns of a threadgroup
-    matmul_simd_groups: tuple[int, int]  # down and across that tile
+    some_rows: int  # up to this many, it takes the flat tile
+    flat_tile: MatmulTile
+    matmul_tiles: tuple[MatmulTile, ...]  # the first that fills the GPU, or the last
+
+    few_queries: int  # up to this many, attention takes one query at a time
     attention_threads: int
     attention_keys: int  # that a team has in flight
     keys_per_split: int  # a longer stretch of keys is shared among threadgroups
+    attention_simd_groups: int  # of the tiled kernel
 
+
+NEVER = 2**31
 
 APPLE = Device(
     name="Apple",
     busy_threads=16384,
     widest_team=256,
     loop_threads=256,
-    few_rows=8,
+    few_rows=4,
     matvec_threads=128,
     matvec_columns=4,
     matvec_rows=4,
-    matmul_tile=(64, 64),
-    matmul_simd_groups=(2, 2),
+    some_rows=32,
+    flat_tile=MatmulTile(16, 32, 128, 1, 1, 4),
+    matmul_tiles=(MatmulTile(64, 64, 64, 2, 2, 1), MatmulTile(32, 32, 64, 2, 2, 1)),
+    few_queries=8,
     attention_threads=256,
     attention_keys=2,
     keys_per_split=512,
+    attention_simd_groups=4,
 )
-NVIDIA = Device(
+NVIDIA = replace(
+    APPLE,
     name="NVIDIA",
     busy_threads=65536,
-    widest_team=256,
-    loop_threads=256,
-    few_rows=8,
-    matvec_threads=128,
-    matvec_columns=4,
-    matvec_rows=4,
-    matmul_tile=(64, 64),
-    matmul_simd_groups=(2, 2),
-    attention_threads=256,
+    matvec_columns=8,
+    flat_tile=MatmulTile(16, 32, 256, 1, 1, 8),
+    matmul_tiles=(MatmulTile(64, 64, 64, 2, 2, 1), MatmulTile(32, 32, 128, 1, 1, 4)),
     attention_keys=4,
     keys_per_split=256,
 )
-CPU = Device(
+CPU = replace(
+    APPLE,
     name="CPU",
     busy_threads=8,
     widest_team=1,
-    loop_threads=256,
     few_rows=8,
     matvec_threads=4,
-    matvec_columns=8,
-    matvec_rows=4,
-    matmul_tile=(64, 64),
-    matmul_simd_groups=(1, 1),
+    matvec_columns=16,
+    some_rows=0,
+    matmul_tiles=(MatmulTile(64, 64, 64, 1, 1, 1),),
+    few_queries=NEVER,
     attention_threads=1,
     attention_keys=1,
-    keys_per_split=1 << 20,
+    keys_per_split=NEVER,
 )
+NAMED_DEVICES = [NVIDIA, CPU]
 
 
 def per_device(choose: Callable[[Device], Index]) -> Index:
     choice = choose(APPLE)
-    for device in (NVIDIA, CPU):
+    for device in NAMED_DEVICES:
         is_present = ix.from_atom(ix.Fact("DeviceNamed", device.name, 0, 0, 1))
         choice = ix.select(is_present, choose(device), choice)
     return choice
@@ -85,7 +103,12 @@ def per_device(choose: Callable[[Device], Index]) -> Index:
 
 def tile_per_device(choose: Callable[[Device], Mapping[str, int]]) -> dict[str, Index]:
     """A kernel's macros."""
-    return {name: per_device(lambda d, n=name: choose(d)[n]) for name in choose(APPLE)}  # type: ignore[misc]
+    tiles = {device: choose(device) for device in (APPLE, *NAMED_DEVICES)}
+
+    def macro(name: str) -> Index:
+        return per_device(lambda device: tiles[device][name])
+
+    return {name: macro(name) for name in tiles[APPLE]}
 
 
 def power_of_two_below(number: int) -> int:

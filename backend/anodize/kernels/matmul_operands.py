@@ -36,10 +36,15 @@ class MatmulOperands:
 
     @property
     def chunk_type(self) -> str:
-        right = self.right
-        return (
-            f"LowBitChunk<{right.bits}, {right.run}>" if isinstance(right, LowBit) else "DenseChunk"
-        )
+        if isinstance(self.right, LowBit):
+            return f"LowBitChunk<{self.right.bits}, {self.right.run}>"
+        return f"DenseChunk<{self.staged_type.msl}>"
+
+    @property
+    def staged_type(self) -> DType:
+        """What the operands are rounded to for the matrix instructions."""
+        left = self.matmul.left.dtype
+        return left if left is self.matmul.dtype else DType.float32
 
     def kernel(self, normalizes: bool) -> Kernel:
         kernel = Kernel(self._faults)

@@ -1,0 +1,161 @@
+"""The generated half of an attention kernel: its loads, its mask and its stores."""
+
+from dataclasses import dataclass
+
+from anodize.ir import index as ix
+from anodize.ir import scalar as sc
+from anodize.ir import views
+from anodize.ir.dtypes import DType
+from anodize.ir.index import Index
+from anodize.ir.positions import Window, visible_keys
+from anodize.ir.scalar import Scalar
+from anodize.ir.templates import SLICE, Attention
+from anodize.ir.values import Buffer, Map, Region, Source, Store, Value
+from anodize.kernels.devices import power_of_two_above
+from anodize.kernels.emit import Method
+from anodize.kernels.launch import Kernel
+
+
+@dataclass(frozen=True)
+class Partials:
+    """What each split of the keys leaves: its weighted sum, peak score and total weight."""
+
+    sums: Value  # [batch * queries, heads, splits, size]
+    peaks: Value  # [batch * queries, heads, splits]
+    totals: Value
+
+    @staticmethod
+    def allocate(rows: Index, heads: Index, splits: Index, size: Index) -> "Partials":
+        def scratch(*shape: Index) -> Value:
+            return Source(shape, Buffer(Region.Arena, DType.float32, ix.product(shape)))
+
+        shape = (rows, heads, splits)
+        return Partials(scratch(*shape, size), scratch(*shape), scratch(*shape))
+
+    def merged(self, attention: Attention) -> Attention:
+        """The whole result, as attention over the splits."""
+        rows, heads, splits = self.peaks.shape
+
+        def zeros(length: Index) -> Value:
+            return Map(
+                (rows, heads, length, 1), attention.dtype, lambda _: sc.literal(0, DType.float32)
+            )
+
+        mask = views.reshape(self.peaks, (rows, heads, 1, splits))
+        result = Attention(zeros(1), zeros(splits), self.sums, mask, scale=1)
+        result.masses = self.totals
+        result.buffer = attention.buffer
+        result.origin = attention.origin
+        return result
+
+
+def window_of(attention: Attention, batch: Index, query: Index) -> Window:
+    """In terms of the variables `head` and `key`; the bounds depend on neither."""
+    if attention.mask is None:
+        return Window(0, attention.keys, ())
+    head, key = ix.variable("head", attention.heads), ix.variable("key", attention.keys)
+    mask = attention.mask.at((batch, head, query, key))
+    window = visible_keys(mask, key, attention.keys)
+    if key == 0 or ix.variables_of(window.start, window.end) & ix.variables_of(head):
+        return Window(0, attention.keys, (mask,))
+    return window
+
+
+class AttentionOperands:
+    def __init__(self, attention: Attention, faults: list[str]) -> None:
+        self.kernel = Kernel(faults)
+        self._attention = attention
+        self._batch = ix.variable("batch", attention.batch)
+        self._head = ix.variable("head", attention.heads)
+        self._query = ix.variable("query", attention.queries)
+        self._write_loads()
+        self._write_mask()
+
+    def with_element_stores(self, partials: Partials | None) -> Kernel:
+        """For `attention.metal`."""
+        attention = self._attention
+        element = ix.variable("element", attention.value_size)
+        weighted, peak, total = (sc.Named(n, DType.float32) for n in ("weighted", "peak", "total"))
+        splits = partials.peaks.shape[2] if partials else 1
+        if partials:
+            row = self._batch * attention.queries + self._query
+            place = (row, self._head, ix.variable("split", splits))
+            stores = [
+                Store(partials.sums, (*place, element), weighted),
+                Store(partials.peaks, place, peak, ix.equal(element, 0)),
+                Store(partials.totals, place, total, ix.equal(element, 0)),
+            ]
+        else:
+            result = sc.where(sc.apply("==", total, 0), total, weighted / total)
+            stores = [Store(attention, (self._batch, self._query, self._head, element), result)]
+        method = Method(self.kernel)
+        method.stores(stores)
+        method.finish(
+            "void store(int batch, int head, int query, int split, int element, float weighted, "
+            "float peak, float total)"
+        )
+
+        mass = sc.literal(1, DType.float32)
+        if attention.masses:
+            mass = attention.masses.at(
+                (self._batch, self._head, ix.variable("key", attention.keys))
+            )
+        self._write_getter("float mass(int batch, int head, int key)", mass)
+        self._write_getter("int splits()", sc.Position(splits))
+        return self.kernel
+
+    def with_slice_stores(self) -> Kernel:
+        """For `tiled_attention.metal`."""
+        attention = self._attention
+        size = attention.value_size
+        first = ix.variable("slice", ix.ceil_divide(size, SLICE)) * SLICE
+        place = (self._batch, self._query, self._head)
+        results = {first + i: sc.Named(f"x[{i}]", DType.float32) for i in range(SLICE)}
+        method = Method(self.kernel)
+        method.stores(
+            [Store(attention, (*place, at), x, ix.less(at, size)) for at, x in results.items()]
+        )
+        method.finish(
+            "void store_slice(int batch, int head, int query, int slice, thread const float* x)"
+        )
+        self._write_getter("int queries()", sc.Position(attention.queries))
+        return self.kernel
+
+    def _write_getter(self, signature: str, scalar: Scalar) -> None:
+        method = Method(self.kernel)
+        method.line(f"return {method.scalar(scalar)};")
+        method.finish(signature)
+
+    def _write_loads(self) -> None:
+        attention = self._attention
+        slices = power_of_two_above(-(-attention.largest_size // SLICE))
+        first = ix.variable("slice", slices) * SLICE
+        operands = {"query": attention.query, "key": attention.key, "value": attention.value}
+        for name, operand in operands.items():
+            line = (self._batch, self._head, ix.variable("position", operand.shape[2]))
+            method = Method(self.kernel)
+            with method.only_if(inside := ix.less(first, operand.shape[3])):
+                own = ix.variable("slice", ix.ceil_divide(operand.shape[3], SLICE)) * SLICE
+                method.fill(
+                    {"x": [views.padded_at(operand, (*line, own + i)) for i in range(SLICE)]}
+                )
+            if inside != 1:
+                with method.block("else"):
+                    method.fill({"x": [sc.literal(0, DType.float32)] * SLICE})
+            method.finish(
+                f"void {name}(int batch, int head, int position, int slice, thread float* x)"
+            )
+
+    def _write_mask(self) -> None:
+        window = window_of(self._attention, self._batch, self._query)
+        method = Method(self.kernel)
+        method.fill({"bounds": [sc.Position(window.start), sc.Position(window.end)]})
+        method.finish("void window(int batch, int query, thread int* bounds)")
+
+        score = sc.Named("product", DType.float32) * self._attention.scale
+        for term in window.rest:
+            is_condition = term.dtype is DType.boolean
+            score = sc.where(term, score, -float("inf")) if is_condition else score + term
+        self._write_getter(
+            "float score(int batch, int head, int query, int key, float product)", score
+        )
