@@ -5,23 +5,61 @@
 // Its SIMD groups divide the rows `Down` ways, the columns `Across` ways and a stage's depth `Deep`
 // ways, and each keeps its part in fp32 registers.
 //
+// If `Total` is an integer type, the operands are integers of at most 8 bits. fp32 holds a sum of
+// 256 such products exactly, and after that many it is moved into a `Total`.
+//
 // `Depth` is a multiple of 32, and each part a multiple of 8. The grid is (column tiles, row tiles,
 // batch). `Operands` pads the depth with zeros up to whole chunks.
 
 #include "tiles.metal"
 #include "weights.metal"
 
-template <typename Chunk, typename T, int Rows, int Columns, int Depth, int Down, int Across,
-          int Deep>
+// One thread's share of the next stage of an operand.
+template <typename Chunk, typename T, int Lines, int Depth, int Threads>
+struct Share {
+  static constant constexpr int chunks = Depth / 8 / Chunk::slices;  // in a line
+  static constant constexpr int count = (Lines * chunks + Threads - 1) / Threads;
+
+  Chunk loaded[count];
+
+  // The line and chunk of the n'th load. Neighbouring threads read neighbouring memory.
+  static INLINE int2 place(int n, int thread_index, bool lines_are_adjacent) {
+    const uint item = n * Threads + thread_index;
+    if (lines_are_adjacent) {
+      return int2(item % Lines, item / Lines);
+    }
+    return int2(item / chunks, item % chunks);
+  }
+
+  INLINE void put(threadgroup Tile<T, Lines, Depth>& tile, int thread_index,
+                  bool lines_are_adjacent) const {
+    UNROLL for (int n = 0; n < count; ++n) {
+      const int2 at = place(n, thread_index, lines_are_adjacent);
+      if (Lines * chunks % Threads == 0 || n * Threads + thread_index < Lines * chunks) {
+        UNROLL for (int slice = 0; slice < Chunk::slices; ++slice) {
+          float x[8];
+          UNROLL for (int i = 0; i < 8; ++i) {
+            x[i] = loaded[n].weight(slice * 8 + i);
+          }
+          put_slice(tile, at.x, at.y * Chunk::slices + slice, x);
+        }
+      }
+    }
+  }
+};
+
+template <typename Chunk, typename Total, typename T, int Rows, int Columns, int Depth, int Down,
+          int Across, int Deep>
 struct Matmul {
+  static constant constexpr bool is_exact = Total(0.5f) == 0;
   static constant constexpr int threads = 32 * Down * Across * Deep;
   static constant constexpr int row_blocks = Rows / Down / 8;
   static constant constexpr int column_blocks = Columns / Across / 8;
   static constant constexpr int strip = 64 * column_blocks;  // results in 8 rows of a part
-  static constant constexpr int slices = Depth / 8;
-  static constant constexpr int chunks = slices / Chunk::slices;
-  static constant constexpr int left_loads = (Rows * slices + threads - 1) / threads;
-  static constant constexpr int right_loads = (Columns * chunks + threads - 1) / threads;
+  static constant constexpr int turns = (column_blocks + Deep - 1) / Deep;  // to read out a strip
+
+  typedef Share<DenseChunk<T>, T, Rows, Depth, threads> LeftShare;
+  typedef Share<Chunk, T, Columns, Depth, threads> RightShare;
 
   struct Stage {
     Tile<T, Rows, Depth> left;
@@ -36,65 +74,45 @@ struct Matmul {
     float4 memory[bytes / 16];
   };
 
-  DenseChunk<T> next_left[left_loads];
-  Chunk next_right[right_loads];
+  LeftShare left;
+  RightShare right;
   simdgroup_matrix<float, 8, 8> sums[row_blocks][column_blocks];
 
   template <typename Operands>
   INLINE void load(thread const Operands& operands, int3 group, int stage, int thread_index) {
-    UNROLL for (int n = 0; n < left_loads; ++n) {
-      const int item = n * threads + thread_index;
-      const int row = min(group.y * Rows + item / slices, operands.rows() - 1);
-      const int slice = stage * slices + item % slices;
+    UNROLL for (int n = 0; n < LeftShare::count; ++n) {
+      const int2 at = LeftShare::place(n, thread_index, operands.rows_are_adjacent());
+      const int row = min(group.y * Rows + at.x, operands.rows() - 1);
+      const int slice = stage * LeftShare::chunks + at.y;
+      left.loaded[n] = DenseChunk<T>{};
       if (slice < operands.chunks() * Chunk::slices) {
         float x[8];
         float unused[1];
         operands.left(group.z, row, slice, x, unused);
-        next_left[n].set(x);
-      } else {
-        next_left[n] = DenseChunk<T>{};
+        left.loaded[n].set(x);
       }
     }
-    UNROLL for (int n = 0; n < right_loads; ++n) {
-      const int item = n * threads + thread_index;
-      const int column = min(group.x * Columns + item / chunks, operands.columns() - 1);
-      const int chunk = stage * chunks + item % chunks;
+    UNROLL for (int n = 0; n < RightShare::count; ++n) {
+      const int2 at = RightShare::place(n, thread_index, operands.columns_are_adjacent());
+      const int column = min(group.x * Columns + at.x, operands.columns() - 1);
+      const int chunk = stage * RightShare::chunks + at.y;
+      right.loaded[n] = Chunk{};
       if (chunk < operands.chunks()) {
-        next_right[n].load(operands, group.z, column, chunk);
-      } else {
-        next_right[n] = Chunk{};
-      }
-    }
-  }
-
-  template <typename Loaded, int Lines, int Loads>
-  static INLINE void put(threadgroup Tile<T, Lines, Depth>& tile,
-                         thread const Loaded (&next)[Loads], int thread_index) {
-    const int length = slices / Loaded::slices;
-    UNROLL for (int n = 0; n < Loads; ++n) {
-      const int item = n * threads + thread_index;
-      if (Lines * length % threads == 0 || item < Lines * length) {
-        UNROLL for (int slice = 0; slice < Loaded::slices; ++slice) {
-          float x[8];
-          UNROLL for (int i = 0; i < 8; ++i) {
-            x[i] = next[n].weight(slice * 8 + i);
-          }
-          put_slice(tile, item / length, item % length * Loaded::slices + slice, x);
-        }
+        right.loaded[n].load(operands, group.z, column, chunk);
       }
     }
   }
 
   INLINE void multiply(threadgroup const Stage& stage, int row, int column, int first) {
     UNROLL for (int k = 0; k < Depth / Deep; k += 8) {
-      simdgroup_matrix<T, 8, 8> right[column_blocks];
+      simdgroup_matrix<T, 8, 8> b[column_blocks];
       UNROLL for (int c = 0; c < column_blocks; ++c) {
-        right[c] = block_at<true>(stage.right, column + 8 * c, first + k);
+        b[c] = block_at<true>(stage.right, column + 8 * c, first + k);
       }
       UNROLL for (int r = 0; r < row_blocks; ++r) {
-        const simdgroup_matrix<T, 8, 8> left = block_at<false>(stage.left, row + 8 * r, first + k);
+        const simdgroup_matrix<T, 8, 8> a = block_at<false>(stage.left, row + 8 * r, first + k);
         UNROLL for (int c = 0; c < column_blocks; ++c) {
-          simdgroup_multiply_accumulate(sums[r][c], left, right[c], sums[r][c]);
+          simdgroup_multiply_accumulate(sums[r][c], a, b[c], sums[r][c]);
         }
       }
     }
@@ -108,11 +126,12 @@ struct Matmul {
     }
   }
 
-  // Which lane holds which element of a block is unspecified, so results pass through memory. The
-  // `Deep` SIMD groups that share a part have neighbouring strips, and add them up together.
+  // Stores the sums, or adds them to `totals` if more are to come. Which lane holds which element
+  // of a block is unspecified, so they pass through memory. The `Deep` SIMD groups that share a
+  // part have neighbouring strips, and add them up together.
   template <typename Operands>
-  INLINE void store(thread const Operands& operands, threadgroup float* strips, int batch,
-                    int first_row, int first_column, int member) {
+  INLINE void drain(thread const Operands& operands, threadgroup float* strips, int3 corner,
+                    int member, thread vec<Total, 2>* totals, bool is_last) {
     ROLLED for (int r = 0; r < row_blocks; ++r) {
       UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
         if (block / column_blocks == r) {
@@ -122,14 +141,21 @@ struct Matmul {
       }
       wait_for_layers();
       for (int item = 2 * member; item < strip; item += 64 * Deep) {
-        float2 pair = float2(0.0f);
-        UNROLL for (int layer = 0; layer < Deep; ++layer) {
-          pair += *reinterpret_cast<threadgroup const float2*>(strips + layer * strip + item);
+        const int turn = r * turns + item / (64 * Deep);
+        vec<Total, 2> pair = vec<Total, 2>(0);
+        if (is_exact) {
+          pair = totals[turn];
         }
-        const int row = first_row + 8 * r + item / (strip / 8);
-        const int column = first_column + item % (strip / 8);
-        if (row < operands.rows() && column < operands.columns()) {
-          operands.store(batch, row, column / 2, pair.x, pair.y);
+        UNROLL for (int layer = 0; layer < Deep; ++layer) {
+          threadgroup const float* part = strips + layer * strip + item;
+          pair += vec<Total, 2>(*reinterpret_cast<threadgroup const float2*>(part));
+        }
+        const int row = corner.y + 8 * r + item / (strip / 8);
+        const int column = corner.x + item % (strip / 8);
+        if (!is_last) {
+          totals[turn] = pair;
+        } else if (row < operands.rows() && column < operands.columns()) {
+          operands.store(corner.z, row, column / 2, float(pair.x), float(pair.y));
         }
       }
       wait_for_layers();
@@ -139,28 +165,37 @@ struct Matmul {
   template <typename Operands>
   static INLINE void run(thread const Operands& operands, threadgroup Shared& shared, int3 group,
                          int thread_index) {
-    threadgroup Stage& stage = *reinterpret_cast<threadgroup Stage*>(shared.memory);
     const int part = thread_index / (32 * Deep);
     const int member = thread_index % (32 * Deep);
     const int row = part / Across * (8 * row_blocks);
     const int column = part % Across * (8 * column_blocks);
-    const int stages = (operands.chunks() + chunks - 1) / chunks;
+    const int3 corner = int3(group.x * Columns + column, group.y * Rows + row, group.z);
+    const int stages = (operands.chunks() + RightShare::chunks - 1) / RightShare::chunks;
+    threadgroup Stage& stage = *reinterpret_cast<threadgroup Stage*>(shared.memory);
+    threadgroup float* strips = reinterpret_cast<threadgroup float*>(shared.memory);
 
     Matmul tile;
-    UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
-      tile.sums[block / column_blocks][block % column_blocks] = zero_block();
-    }
+    vec<Total, 2> totals[row_blocks * turns] = {};
     tile.load(operands, group, 0, thread_index);
-    ROLLED for (int next = 1; next <= stages; ++next) {
-      put(stage.left, tile.next_left, thread_index);
-      put(stage.right, tile.next_right, thread_index);
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-      tile.load(operands, group, next, thread_index);
-      tile.multiply(stage, row, column, member / 32 * (Depth / Deep));
+    for (int done = 0;;) {
+      UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
+        tile.sums[block / column_blocks][block % column_blocks] = zero_block();
+      }
+      const int end = is_exact ? min(done + 256 * Deep / Depth, stages) : stages;
+      ROLLED for (; done < end; ++done) {
+        tile.left.put(stage.left, thread_index, operands.rows_are_adjacent());
+        tile.right.put(stage.right, thread_index, operands.columns_are_adjacent());
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        tile.load(operands, group, done + 1, thread_index);
+        tile.multiply(stage, row, column, member / 32 * (Depth / Deep));
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+      }
+      const bool is_last = !is_exact || done == stages;
+      tile.drain(operands, strips + part * Deep * strip, corner, member, totals, is_last);
+      if (is_last) {
+        return;
+      }
       threadgroup_barrier(mem_flags::mem_threadgroup);
     }
-    threadgroup float* strips = reinterpret_cast<threadgroup float*>(shared.memory);
-    tile.store(operands, strips + part * Deep * strip, group.z, group.y * Rows + row,
-               group.x * Columns + column, member);
   }
 };

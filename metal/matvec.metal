@@ -4,6 +4,8 @@
 // depth, a chunk at a time. Each weight is unpacked once for all the rows. A scale is applied once
 // to its run's sum, and an offset to the run's sum of inputs.
 //
+// Runs are added up as `Total`: an integer type keeps a sum of integer products exact.
+//
 // `Rows`, `Columns` and `Team` are powers of two, `Columns` is at least 2, and `Team` divides
 // `Threads`. The grid is (column tiles, row tiles, batch). `Operands` pads the depth with zeros up
 // to whole chunks.
@@ -11,7 +13,7 @@
 #include "reduce.metal"
 #include "weights.metal"
 
-template <typename Chunk, int Rows, int Columns, int Team, int Threads>
+template <typename Chunk, typename Total, int Rows, int Columns, int Team, int Threads>
 struct Matvec {
   static constant constexpr int pairs = Rows * Columns / 2;
   static constant constexpr int lanes = Team < 32 ? Team : 32;  // of a team, in one SIMD group
@@ -19,11 +21,11 @@ struct Matvec {
   static constant constexpr int owned_pairs = pairs / owners;
 
   struct Shared {
-    float sums[Team > 32 ? Threads / 32 : 1][Rows * Columns];
+    Total sums[Team > 32 ? Threads / 32 : 1][Rows * Columns];
     float statistics[Team > 32 ? Threads / 32 : 1][Rows];
   };
 
-  float sums[Rows * Columns];
+  Total sums[Rows * Columns];
   float statistics[Rows];  // what a fused normalization adds up along each row
 
   template <typename Operands>
@@ -58,10 +60,9 @@ struct Matvec {
       UNROLL for (int i = 0; i < Rows * Columns; ++i) {
         const int r = i / Columns;
         const int c = i % Columns;
-        sums[i] = fma(weights[c].scale(run), products[r][c], sums[i]);
-        if (Chunk::is_quantized) {
-          sums[i] = fma(weights[c].offset(run), inputs[r], sums[i]);
-        }
+        const float scaled = weights[c].scale(run) * products[r][c];
+        sums[i] +=
+            Total(Chunk::is_quantized ? fma(weights[c].offset(run), inputs[r], scaled) : scaled);
       }
     }
   }
@@ -75,7 +76,7 @@ struct Matvec {
       const bool is_upper = (lane & distance) != 0;
       UNROLL for (int i = 0; i < Rows * Columns / 2; ++i) {
         if (i < kept) {
-          const float given = is_upper ? sums[i] : sums[i + kept];
+          const Total given = is_upper ? sums[i] : sums[i + kept];
           sums[i] = (is_upper ? sums[i + kept] : sums[i]) + exchange(given, distance);
         }
       }
@@ -113,13 +114,13 @@ struct Matvec {
   }
 
   // Indexing an array by a variable would move it out of registers.
-  template <int Count, int Stride>
-  static INLINE float pick(thread const float* array, int position) {
-    float picked = array[0];
+  template <int Count, int Stride, typename T>
+  static INLINE float pick(thread const T* array, int position) {
+    T picked = array[0];
     UNROLL for (int i = 1; i < Count; ++i) {
       picked = position == i ? array[i * Stride] : picked;
     }
-    return picked;
+    return float(picked);
   }
 
   template <typename Operands>

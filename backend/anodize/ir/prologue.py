@@ -37,7 +37,7 @@ def normalized_operand(matmul: Matmul) -> Map | None:
     if not isinstance(load, Load) or not isinstance(load.value, Map):
         return None
     factored = factor(matmul, at)
-    if factored is None or matmul.depth == 1:
+    if factored is None or matmul.depth == 1 or matmul.largest_sum is not None:
         return None
     inputs = [
         node.indices

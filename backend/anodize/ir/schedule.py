@@ -56,7 +56,8 @@ class _Scheduler:
                 left = value.left
                 mergeable = value.weight_format and value.columns % 2 == 0
                 mergeable = mergeable and not self._depends_on_more_than_left(value)
-                key = (left.shape, left.at(axes(left.shape)), value.dtype, value.weight_format)
+                types = (value.dtype, value.staged_type, value.total_type)
+                key = (left.shape, left.at(axes(left.shape)), types, value.weight_format)
                 groups[key if mergeable else value].append(value)
         size = MAX_BINDINGS // 6  # each may bring a result and a bias, beside its epilogue's needs
         return [

@@ -82,9 +82,20 @@ class Matmul(Value):
 
     `right` is one [columns, depth] matrix, such as a `LowBit`, or [batch, columns, depth]. The bias
     is broadcast to [batch, columns].
+
+    With `largest_sum`, the operands hold integers of magnitude at most 255, and the magnitudes of
+    a result's products add up to no more than that. Each sum is then exact until it becomes a float.
     """
 
-    def __init__(self, left: Value, right: Value, bias: Value | None, dtype: DType) -> None:
+    def __init__(
+        self,
+        left: Value,
+        right: Value,
+        bias: Value | None,
+        dtype: DType,
+        largest_sum: int | None = None,
+    ) -> None:
+        self.largest_sum = largest_sum
         self.batch, self.rows, self.depth = left.shape
         self.columns = right.shape[-2]
         super().__init__((self.batch, self.rows, self.columns), dtype)
@@ -95,6 +106,20 @@ class Matmul(Value):
     def sample(self) -> list[Scalar]:
         right = self.right.parts if isinstance(self.right, LowBit) else [self.right]
         return _sample([self.left, *right, self.bias])
+
+    @property
+    def total_type(self) -> DType:
+        """The narrowest type that adds up the products as promised."""
+        if self.largest_sum is None or self.largest_sum < 2**24:
+            return DType.float32
+        return DType.int32 if self.largest_sum < 2**31 else DType.int64
+
+    @property
+    def staged_type(self) -> DType:
+        """What the operands are rounded to for the matrix instructions."""
+        if self.largest_sum is not None:
+            return DType.float16
+        return self.dtype if self.left.dtype is self.dtype else DType.float32
 
     @property
     def weight_format(self) -> tuple[object, ...] | None:

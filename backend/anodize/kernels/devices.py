@@ -101,7 +101,7 @@ def per_device(choose: Callable[[Device], Index]) -> Index:
     return choice
 
 
-def tile_per_device(choose: Callable[[Device], Mapping[str, int]]) -> dict[str, Index]:
+def tile_per_device(choose: Callable[[Device], Mapping[str, Index]]) -> dict[str, Index]:
     """A kernel's macros."""
     tiles = {device: choose(device) for device in (APPLE, *NAMED_DEVICES)}
 

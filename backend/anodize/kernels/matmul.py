@@ -1,17 +1,28 @@
 """Launches `matvec.metal` for one row or a few, and `matmul.metal` for more."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from anodize.ir import index as ix
 from anodize.ir.index import Index
 from anodize.ir.schedule import MatmulStep
 from anodize.ir.templates import LowBit
-from anodize.kernels.devices import Device, per_device, power_of_two_above, tile_per_device
+from anodize.kernels.devices import (
+    Device,
+    MatmulTile,
+    per_device,
+    power_of_two_above,
+    tile_per_device,
+)
 from anodize.kernels.launch import Launch
 from anodize.kernels.loops import describe, launch_loops
 from anodize.kernels.matmul_operands import MatmulOperands
 
-MAX_IDLE_SHARE = 0.3  # of a team's turns along the depth
+T = TypeVar("T")
+
+UNBOUNDED = 2**20
+MAX_IDLE_PERCENT = 30  # of a team's turns along the depth
 NARROWEST_TEAM = 8  # that still reads whole cache lines
 
 
@@ -47,7 +58,7 @@ def _matvec(operands: MatmulOperands, variant: str, guard: Index) -> Launch:
     columns = tile["THREADS"] // tile["TEAM"] * tile["COLUMNS"]
     return operands.kernel(normalizes).launch(
         "matvec",
-        f"Matvec<{operands.chunk_type}, {', '.join(tile)}>",
+        f"Matvec<{operands.types}, {', '.join(tile)}>",
         macros=tile,
         threadgroups=_grid(operands, tile["ROWS"], columns),
         threads=tile["THREADS"],
@@ -57,29 +68,39 @@ def _matvec(operands: MatmulOperands, variant: str, guard: Index) -> Launch:
     )
 
 
-def _matvec_tile(device: Device, operands: MatmulOperands, one_row: bool) -> dict[str, int]:
+def _matvec_tile(device: Device, operands: MatmulOperands, one_row: bool) -> dict[str, Index]:
     """A small matrix is spread thin, so that the whole GPU shares it; a large one reuses inputs."""
-    columns = ix.high(operands.columns * operands.matmul.batch)
-    chunks = ix.high(operands.chunks)
-    rows = (
-        1 if one_row else min(device.matvec_rows, power_of_two_above(ix.high(operands.matmul.rows)))
+    columns = _typical(operands.columns) * _typical(operands.matmul.batch)
+    chunks = _typical(operands.chunks)
+    teams = _powers_of_two(1, min(device.widest_team, device.matvec_threads))
+
+    def has_work(team: int) -> Index:
+        if team <= NARROWEST_TEAM:
+            return ix.less(team, 2 * chunks)
+        return ix.at_most(-chunks % team * 100, MAX_IDLE_PERCENT * chunks)
+
+    def fills_gpu(team_columns: Index, team: Index) -> Index:
+        return ix.at_most(device.busy_threads * team_columns, columns * team)
+
+    widest = _first(teams[::-1], has_work)
+    team_columns = _first(
+        _powers_of_two(2, device.matvec_columns)[::-1], lambda n: fills_gpu(n, widest)
     )
-    team = min(power_of_two_above(chunks), device.widest_team, device.matvec_threads)
-    while team > NARROWEST_TEAM and -chunks % team > MAX_IDLE_SHARE * chunks:
-        team //= 2
-    team_columns = device.matvec_columns
-    while team_columns > 2 and columns // team_columns * team < device.busy_threads:
-        team_columns //= 2
-    while team > NARROWEST_TEAM and columns // team_columns * (team // 2) >= device.busy_threads:
-        team //= 2
-    return {"ROWS": rows, "COLUMNS": team_columns, "TEAM": team, "THREADS": device.matvec_threads}
+    enough = _first(teams, lambda team: (team >= NARROWEST_TEAM) * fills_gpu(team_columns, team))
+    rows = min(device.matvec_rows, power_of_two_above(ix.high(operands.matmul.rows)))
+    return {
+        "ROWS": 1 if one_row else rows,
+        "COLUMNS": team_columns,
+        "TEAM": ix.minimum(widest, enough),
+        "THREADS": device.matvec_threads,
+    }
 
 
 def _tiled(operands: MatmulOperands, variant: str, guard: Index) -> Launch:
     tile = tile_per_device(lambda device: _matmul_tile(device, operands, variant == "flat tiles"))
     return operands.kernel(normalizes=False).launch(
         "matmul",
-        f"Matmul<{operands.chunk_type}, {operands.staged_type.msl}, {', '.join(tile)}>",
+        f"Matmul<{operands.types}, {operands.matmul.staged_type.msl}, {', '.join(tile)}>",
         macros=tile,
         threadgroups=_grid(operands, tile["ROWS"], tile["COLUMNS"]),
         threads=32 * tile["DOWN"] * tile["ACROSS"] * tile["DEEP"],
@@ -89,14 +110,40 @@ def _tiled(operands: MatmulOperands, variant: str, guard: Index) -> Launch:
     )
 
 
-def _matmul_tile(device: Device, operands: MatmulOperands, is_flat: bool) -> dict[str, int]:
-    results = ix.high(operands.matmul.batch * operands.matmul.rows * operands.columns)
-    for tile in [device.flat_tile] if is_flat else device.matmul_tiles:
+def _matmul_tile(device: Device, operands: MatmulOperands, is_flat: bool) -> dict[str, Index]:
+    matmul = operands.matmul
+    results = ix.product(map(_typical, (matmul.batch, matmul.rows, operands.columns)))
+    tiles = [
+        tile._replace(depth=tile.depth * 2 // matmul.staged_type.size)
+        for tile in ([device.flat_tile] if is_flat else device.matmul_tiles)
+    ]
+
+    def half_fills_gpu(tile: MatmulTile) -> Index:
         threads = 32 * tile.down * tile.across * tile.deep
-        if 2 * results // (tile.rows * tile.columns) * threads >= device.busy_threads:
-            break
-    tile = tile._replace(depth=tile.depth * 2 // operands.staged_type.size)
-    return {name.upper(): number for name, number in tile._asdict().items()}
+        return ix.at_most(device.busy_threads * tile.rows * tile.columns, 2 * results * threads)
+
+    return {
+        name.upper(): _first(tiles, half_fills_gpu, attrgetter(name)) for name in MatmulTile._fields
+    }
+
+
+def _typical(size: Index) -> Index:
+    """A tile is chosen for a size's bound. Without a useful one, it is chosen at each call."""
+    return ix.high(size) if ix.high(size) < UNBOUNDED else size
+
+
+def _powers_of_two(first: int, last: int) -> list[int]:
+    return [1 << power for power in range(first.bit_length() - 1, last.bit_length())]
+
+
+def _first(
+    options: Sequence[T], is_good: Callable[[T], Index], number: Callable[[Any], int] = int
+) -> Index:
+    """The number of the first good option, or of the last."""
+    choice: Index = number(options[-1])
+    for option in reversed(options[:-1]):
+        choice = ix.select(is_good(option), number(option), choice)
+    return choice
 
 
 def _grid(operands: MatmulOperands, rows: Index, columns: Index) -> list[Index]:
@@ -107,6 +154,7 @@ def _grid(operands: MatmulOperands, rows: Index, columns: Index) -> list[Index]:
 def _label(operands: MatmulOperands, variant: str, normalizes: bool) -> str:
     right, step = operands.right, operands.step
     kind = f"{right.bits}-bit" if isinstance(right, LowBit) else right.dtype.name
+    kind = kind if operands.matmul.largest_sum is None else "integer"
     shape = f"{ix.high(operands.matmul.depth)}x{ix.high(operands.columns)}"
     after = [s.stores[0].target for s in step.sections if s.stores[0].target not in s.matmuls]
     parts = ["norm" if normalizes else "", f"{kind} matmul {shape} ({variant})", describe(after)]

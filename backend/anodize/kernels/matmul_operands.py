@@ -14,7 +14,7 @@ from anodize.ir.prologue import Factored, factor
 from anodize.ir.scalar import Load, Scalar
 from anodize.ir.schedule import MatmulStep
 from anodize.ir.templates import CHUNK, SLICE, LowBit, Matmul, gather_rows
-from anodize.ir.values import Value
+from anodize.ir.values import Value, axes
 from anodize.ir.views import broadcast_at, padded_at
 from anodize.kernels.emit import Method
 from anodize.kernels.launch import Kernel
@@ -35,23 +35,26 @@ class MatmulOperands:
         self._row = ix.variable("row", self.matmul.rows)
 
     @property
-    def chunk_type(self) -> str:
+    def types(self) -> str:
+        """The first two template arguments of both kernels."""
+        chunk = f"DenseChunk<{self.matmul.staged_type.msl}>"
         if isinstance(self.right, LowBit):
-            return f"LowBitChunk<{self.right.bits}, {self.right.run}>"
-        return f"DenseChunk<{self.staged_type.msl}>"
-
-    @property
-    def staged_type(self) -> DType:
-        """What the operands are rounded to for the matrix instructions."""
-        left = self.matmul.left.dtype
-        return left if left is self.matmul.dtype else DType.float32
+            chunk = f"LowBitChunk<{self.right.bits}, {self.right.run}>"
+        return f"{chunk}, {self.matmul.total_type.msl}"
 
     def kernel(self, normalizes: bool) -> Kernel:
         kernel = Kernel(self._faults)
-        sizes = {"rows": self.matmul.rows, "columns": self.columns, "chunks": self.chunks}
-        for name, size in (sizes | {"normalizes": int(normalizes)}).items():
+        facts = {
+            "rows": self.matmul.rows,
+            "columns": self.columns,
+            "chunks": self.chunks,
+            "normalizes": int(normalizes),
+            "rows_are_adjacent": int(_lines_are_adjacent(self.matmul.left)),
+            "columns_are_adjacent": int(_lines_are_adjacent(self.right)),
+        }
+        for name, fact in facts.items():
             method = Method(kernel)
-            method.line(f"return {method.index(size)};")
+            method.line(f"return {method.index(fact)};")
             method.finish(f"int {name}()")
         self._write_left(Method(kernel), normalizes)
         self._write_row_scale(Method(kernel), normalizes)
@@ -121,6 +124,19 @@ class MatmulOperands:
             if not is_last:
                 method.line(f"pair -= {pairs};")
         method.finish("void store(int batch, int row, int pair, float first, float second)")
+
+
+def _lines_are_adjacent(operand: Value) -> bool:
+    """Whether an operand's neighbours in memory are in the next line, as after a transpose."""
+    at = axes(operand.shape)
+    loads = [load for load in sc.loads_in([operand.at(at)]) if not load.value.inlined]
+    if isinstance(operand, LowBit) or not loads:
+        return False
+    offset = max(loads, key=lambda load: ix.high(load.value.count)).offset
+    steps = [
+        ix.from_terms([term]) for term in ix.terms_of(offset) if term[1] <= 2 and len(term[0]) == 1
+    ]
+    return bool(ix.variables_of(*steps) & ix.variables_of(at[-2]))
 
 
 def _with_bias(result: Load, name: str) -> Scalar:
