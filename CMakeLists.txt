@@ -32,9 +32,6 @@ endif()
 add_subdirectory(runtime)
 
 install(FILES "${generated}/program_generated.py" DESTINATION anodize/payload RENAME schema.py)
-if(SKBUILD)
-  install(DIRECTORY metal/ DESTINATION anodize/metal)
-endif()
 
 option(ANODIZE_HARNESS "Also build the programs under tests/runtime/harness")
 if(ANODIZE_HARNESS)

@@ -15,7 +15,10 @@ from anodize.native import DelegateError
 from tests.runtime.files import call, load, serialize
 from tests.runtime.programs import add_weights, counter
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs the simulator")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="needs the simulator"),
+    pytest.mark.usefixtures("compiler_for_programs"),
+]
 
 ONES = torch.ones(2)
 STEPS = 100  # in three command buffers

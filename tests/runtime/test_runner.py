@@ -12,7 +12,7 @@ from tests.runtime.programs import PAGE, add_weights, counter
 
 
 @pytest.fixture
-def runner(tmp_path):
+def runner(tmp_path, compiler_for_programs):
     np.float32([1, 2]).tofile(tmp_path / "two")
     np.float32([1, 2, 3]).tofile(tmp_path / "three")
 
