@@ -30,7 +30,7 @@ const Arguments kCpuFlags = {
 // Apple's compiler inlines everything, and unrolls far more than LLVM does by default.
 const Arguments kPtxFlags = {
     "--target=nvptx64-nvidia-cuda", "-march=sm_80", "--cuda-feature=+ptx80", "-std=gnu++17", "-O3",
-    "-fconvergent-functions", "-fdenormal-fp-math-f32=preserve-sign",
+    "-fconvergent-functions", "-Xclang", "-fdenormal-fp-math-f32=preserve-sign",
     "-mllvm", "-inline-threshold=100000", "-mllvm", "-unroll-threshold=2000"};
 const Arguments kLintFlags = {"--target=spir64", "-cl-std=clc++2021", "-cl-no-stdinc"};
 const Arguments kCommonFlags = {

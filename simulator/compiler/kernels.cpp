@@ -53,9 +53,6 @@ Parameter read_parameter(const Tokens& tokens, int first, int end,
   parameter.is_exclusive = parameter.is_constant ||
                            tokens.find(first, {"const"}) < tokens.find(first, {"*", "&"}) ||
                            !tokens.contains(0, tokens.size(), "mem_device");
-  if (tokens[attributes - 1].kind == Kind::Word && tokens[attributes - 2].among({"*", "&"})) {
-    parameter.name = attributes - 1;
-  }
   return parameter;
 }
 

@@ -16,8 +16,7 @@ struct Attribute {
 struct Parameter {
   int slot = -1;                   // of a buffer; -1 for a position in the grid
   bool is_constant = false;        // a buffer in the `constant` address space
-  bool is_exclusive = false;  // no other pointer or thread changes what it points to
-  int name = -1;                   // the token, if it is a named pointer or reference
+  bool is_exclusive = false;       // no other pointer or thread changes what it points to
   std::string condition = "true";  // the function constant that makes it optional
   std::string position;            // the attribute, such as "thread_position_in_grid"
 };

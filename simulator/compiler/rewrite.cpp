@@ -146,6 +146,7 @@ class Rewriter {
   // struct __group0 { float a[8], b; }; auto& a = threadgroup_variable<0, __group0>().a; ...
   void threadgroup_variable(int index) {
     if (tokens_[index] != "threadgroup" || qualifies_pointee(index) || qualifies_method(index) ||
+        tokens_.starts_attribute(index - 2) ||
         tokens_[tokens_[index].statement].among({"typedef", "using"})) {
       return;
     }
@@ -225,11 +226,6 @@ class Rewriter {
     }
     int result_type = tokens_.find(tokens_[kept.body].statement, {"void"});
     output_[result_type].insert(0, "__INLINE ");
-    for (const Parameter& parameter : kept.parameters) {
-      if (parameter.name >= 0 && parameter.is_exclusive) {
-        output_[parameter.name].insert(0, " __restrict ");
-      }
-    }
   }
 
  private:
@@ -265,26 +261,28 @@ std::string entry_point(const Kernel& kernel) {
     }
   }
   std::string buffers;
-  std::map<int, std::string> rank;
+  std::string addresses;
+  int rank = 0;
   for (auto [slot, parameter] : by_slot) {
-    buffers += rank.empty() ? "void* " : ", void* ";
-    rank.emplace(slot, to_string(rank.size()));
-    buffers += (parameter->is_exclusive ? "__restrict __buffer" : "__buffer") + rank[slot];
+    buffers += parameter->is_exclusive ? ", void* __restrict" : ", void*";
+    buffers += " __buffer" + to_string(slot);
+    addresses += ", __BUFFER(" + to_string(rank++) + ")";
   }
   std::string arguments;
   for (size_t index = 0; index < kernel.parameters.size(); ++index) {
     const Parameter& parameter = kernel.parameters[index];
-    std::string type = "decltype(__msl::parameter<" + to_string(index) + ">(" + kernel.callee + "))";
+    std::string type =
+        "decltype(__msl::parameter<" + to_string(index) + ">(" + kernel.callee + "))";
     arguments += index > 0 ? ",\n" : "\n";
     if (parameter.slot < 0) {
       arguments += "__msl::position_argument<" + type + ">(__at." + parameter.position + "())";
     } else {
       arguments += "__msl::buffer_argument<" + type + ", " + to_string(parameter.slot) + ", bool(" +
-                   parameter.condition + ")>(__BUFFER(" + rank[parameter.slot] + "))";
+                   parameter.condition + ")>(__buffer" + to_string(parameter.slot) + ")";
     }
   }
-  return "#line 1 \"entry point\"\n__ENTRY(" + buffers + ") { __FOR_EACH_THREAD(__at) " +
-         kernel.callee + "(" + arguments + "); }\n";
+  return "#line 1 \"entry point\"\n__THREADS(__at" + buffers + ") { __FOR_EACH_THREAD(__at) " +
+         kernel.callee + "(" + arguments + "); }\n__ENTRY(__at" + addresses + ")\n";
 }
 
 void rewrite_common(Rewriter& rewriter, const Constants& constants) {

@@ -3,13 +3,17 @@
 
 namespace __msl {
 
-// The generated entry point is `__ENTRY(parameters) { __FOR_EACH_THREAD(at) kernel(...); }`.
-#define __ENTRY(...)                                                    \
+// A kernel's generated code is
+//   __THREADS(at, void* buffer...) { __FOR_EACH_THREAD(at) kernel(...); }
+//   __ENTRY(at, __BUFFER(0)...)
+#define __THREADS(at, ...) __INLINE void __threads(uint __end, __msl::position at, ##__VA_ARGS__)
+#define __FOR_EACH_THREAD(at) for (; at.index < __end; ++at.index)
+#define __BUFFER(index) threadgroup->buffers[index]
+#define __ENTRY(at, ...)                                                \
   extern "C" __attribute__((visibility("default"))) void anodize_entry( \
-      const AnodizeThreadgroup* __restrict __threadgroup, uint __first, uint __end)
-#define __BUFFER(index) __threadgroup->buffers[index]
-#define __FOR_EACH_THREAD(at) \
-  for (auto at = __msl::locate(*__threadgroup, __first); at.index < __end; ++at.index)
+      const AnodizeThreadgroup* threadgroup, uint first, uint end) {    \
+    __threads(end, __msl::locate(*threadgroup, first), ##__VA_ARGS__);  \
+  }
 
 __INLINE position locate(const AnodizeThreadgroup& at, uint index) {
   auto vector = [](const uint* sizes) { return uint3(sizes[0], sizes[1], sizes[2]); };

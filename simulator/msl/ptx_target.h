@@ -1,12 +1,12 @@
 // The primitives on an NVIDIA GPU. A SIMD group is a warp, and a threadgroup is a flat block.
 namespace __msl {
 
-// The generated entry point is `__ENTRY(parameters) { __FOR_EACH_THREAD(at) kernel(...); }`.
-#define __ENTRY(...)                                                                   \
+// The same generated code as on the CPU. Here the first of its two functions is the entry point.
+#define __THREADS(at, ...)                                                             \
   extern "C" __attribute__((device_kernel, visibility("default"))) void anodize_entry( \
-      uint __width, uint __height, uint __depth __VA_OPT__(, ) __VA_ARGS__)
-#define __BUFFER(index) __buffer##index
+      uint __width, uint __height, uint __depth, ##__VA_ARGS__)
 #define __FOR_EACH_THREAD(at) auto at = __msl::locate({__width, __height, __depth});
+#define __ENTRY(...)
 
 #define __REGISTERS(name)                                                     \
   uint3(__nvvm_read_ptx_sreg_##name##_x(), __nvvm_read_ptx_sreg_##name##_y(), \

@@ -99,6 +99,11 @@ template <class T, __msl::when<__msl::simd_operand<T>> = 0>
 __INLINE T simd_broadcast_first(T value, __CALLER) {
   return simd_broadcast(value, simd_min(__msl::simd_lane(), line), line);
 }
+template <class T, __msl::when<__msl::simd_operand<T>> = 0>
+__INLINE T quad_sum(T value, __CALLER) {
+  value += simd_shuffle_xor(value, 1, line);
+  return value + simd_shuffle_xor(value, 2, line);
+}
 __INLINE bool simd_is_first(__CALLER) {
   return simd_min(__msl::simd_lane(), line) == __msl::simd_lane();
 }

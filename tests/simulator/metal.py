@@ -28,7 +28,7 @@ class MetalError(Exception):
 @functools.cache
 def simulator():
     library = ctypes.CDLL(str(NATIVE / "libanodize_simulator.so"))
-    for name in "sel_registerName objc_lookUpClass objc_msg_lookup".split():
+    for name in ["sel_registerName", "objc_lookUpClass", "objc_msg_lookup"]:
         getattr(library, name).restype = c_void_p
     library.objc_msg_lookup.argtypes = [c_void_p, c_void_p]
     library.MTLCreateSystemDefaultDevice.restype = c_void_p
@@ -130,8 +130,12 @@ class Device:
             held, kind = (c_bool(value), 53) if isinstance(value, bool) else (c_long(value), 29)
             send(values, "setConstantValue:type:atIndex:", ctypes.pointer(held), kind, index)
         selector = "newFunctionWithName:constantValues:error:"
-        function = self.own(or_raise(self.library(source, **options), selector, string(name), values))
-        return self.own(or_raise(self.handle, "newComputePipelineStateWithFunction:error:", function))
+        function = self.own(
+            or_raise(self.library(source, **options), selector, string(name), values)
+        )
+        return self.own(
+            or_raise(self.handle, "newComputePipelineStateWithFunction:error:", function)
+        )
 
     def buffer(self, array):
         array = np.ascontiguousarray(array)
