@@ -38,21 +38,25 @@ class AnodizeBackend(BackendDetails):
         compile_specs: dict[str, list[list[CompileSpec]]],
     ) -> dict[str, list[PreprocessResult]]:
         """All methods at once: they share weights, and one may read what another writes."""
-        states = {
-            name
-            for programs in edge_programs.values()
-            for program in programs
-            for name in program.graph_signature.buffers_to_mutate.values()
-        }
-        methods = narrow_states(edge_programs, states)
-        plans = {
-            method: [plan(lower(program, states)) for program in programs]
-            for method, programs in methods.items()
-        }
+        plans = plan_methods(edge_programs)
         places = pack_weights(
             {method: [b for p in plans[method] for b in constant_buffers(p)] for method in plans}
         )
         return {method: [_result(p, places) for p in plans[method]] for method in plans}
+
+
+def plan_methods(edge_programs: dict[str, list[ExportedProgram]]) -> dict[str, list[Plan]]:
+    states = {
+        name
+        for programs in edge_programs.values()
+        for program in programs
+        for name in program.graph_signature.buffers_to_mutate.values()
+    }
+    methods = narrow_states(edge_programs, states)
+    return {
+        method: [plan(lower(program, states)) for program in programs]
+        for method, programs in methods.items()
+    }
 
 
 def _result(compiled: Plan, places: dict[Buffer, tuple[Chunk, int]]) -> PreprocessResult:

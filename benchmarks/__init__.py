@@ -1,0 +1,1 @@
+"""Anodize beside its peers. `docs/performance.md` has the method."""

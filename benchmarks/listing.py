@@ -1,0 +1,56 @@
+"""Prints results for tuning: every work, the best tiles, and where a step's time goes."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+_BEST_VARIANTS = 3
+
+
+def read(path: Path) -> list[Record]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def by_work(records: list[Record]) -> dict[str, dict[str, Record]]:
+    """Each side's figures under the default tiles, unless it failed."""
+    works: dict[str, dict[str, Record]] = defaultdict(dict)
+    for record in records:
+        if not any(record.get(key) for key in ("failure", "variant", "omitted")):
+            works[record["work"]][record["side"]] = record
+    return works
+
+
+def show(records: list[Record]) -> None:
+    works = by_work(records)
+    for figures in works.pop("machine", {}).values():
+        print(*(f"{name}={value}" for name, value in list(figures.items())[2:]))
+    for work, sides in works.items():
+        times = [
+            f"{side} {figures['us']:.1f}" for side, figures in sides.items() if "us" in figures
+        ]
+        if "anodize" in sides and "mlx" in sides:
+            times.insert(0, f"{sides['mlx']['us'] / sides['anodize']['us']:.2f}x")
+        if times:
+            print(work, *times)
+        ours = [r for r in records if r["work"] == work and r["side"] == "anodize"]
+        _show_variants([record for record in ours if "failure" not in record])
+    for record in records:
+        if "failure" in record:
+            print("FAILED", record["work"], record["side"], record.get("variant", ""))
+            print("  ", record["failure"][-300:].strip())
+
+
+def _show_variants(records: list[Record]) -> None:
+    whole = sorted((r for r in records if "us" in r and not r["omitted"]), key=lambda r: r["us"])
+    for record in whole[:_BEST_VARIANTS]:
+        if len(whole) > 1:
+            settings = record.get("tile") or record["variant"]
+            print(f"  {record['us']:.2f} {settings}{'' if record['variant'] else ' (default)'}")
+        for part in records:
+            if part.get("omitted") and part["variant"] == record["variant"]:
+                count = record["dispatches"] - part["dispatches"]
+                cost = record["us"] - part["us"]
+                print(f"    {cost:.0f} = {count} x {cost / max(count, 1):.1f} {part['omitted']}")

@@ -1,0 +1,1 @@
+"""MLX, the peer to beat."""

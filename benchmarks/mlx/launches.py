@@ -1,0 +1,108 @@
+"""Every way in which MLX could launch its kernels for a piece of work."""
+
+import struct
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from benchmarks.metal import Address, Kernel, Launch
+from benchmarks.work import GROUP, Attention, Linear
+
+# A candidate is a name, and launches that run one after another.
+Candidates = Iterator[tuple[str, list[Launch]]]
+
+_VECTOR_ROWS = 16
+_UNUSED_STRIDES = [bytes(8)] * 8
+_ONE_PASS_KEYS = 4096  # MLX always takes two passes from here on
+
+
+class Operands(NamedTuple):
+    weights: list[Address]
+    input: Address
+    output: Address
+    scratch: list[Address]  # three
+
+
+def candidates(work: Linear | Attention, sources: Mapping[str, str], at: Operands) -> Candidates:
+    if isinstance(work, Linear):
+        return _linear(work, sources["quantized"], at)
+    if work.queries == 1:
+        return _vector_attention(work, sources["vector"], at)
+    return _tiled_attention(work, sources["attention"], at)
+
+
+def _kernel(source: str, template: str, constants: Mapping[int, int] | None = None) -> Kernel:
+    instance = f'template [[host_name("mlx")]] [[kernel]] decltype({template}) {template};'
+    return Kernel(f"{source}\n{instance}\n", "mlx", tuple((constants or {}).items()), True)
+
+
+def _packed(formats: str, *numbers: float) -> list[bytes]:
+    return [struct.pack(f"<{format}", n) for format, n in zip(formats, numbers, strict=True)]
+
+
+def _linear(work: Linear, source: str, at: Operands) -> Candidates:
+    rows, depth, columns = work.rows, work.depth, work.columns
+    if work.bits == 7:
+        return
+
+    def candidate(name: str, options: str, grid: tuple, threads: tuple, takes_rows: bool) -> tuple:
+        kernel = _kernel(source, f"affine_{name}<half, {GROUP}, {work.bits}, {options}>")
+        sizes = _packed("iii", depth, columns, rows)[: 2 + takes_rows]
+        arguments = [*at.weights, at.input, at.output, *sizes, *_UNUSED_STRIDES]
+        return f"{name}<{options}>", [Launch(kernel, arguments, grid, threads)]
+
+    if rows <= _VECTOR_ROWS:
+        is_fast = depth % (256 if work.bits >= 6 else 512) == 0
+        name = "qmv_fast" if is_fast else "qmv"
+        yield candidate(name, "false, false", (rows, columns // 8, 1), (32, 2, 1), False)
+    if 1 < rows <= _VECTOR_ROWS:
+        height = min(rows, 4)
+        grid = (rows // height, columns // 8, 1)
+        yield candidate("qmv_wide", f"{height}, 8, false", grid, (32, 2, 1), True)
+    if 1 < rows <= _VECTOR_ROWS and depth % 128 == 0:
+        for splits, width in ((4, 16), (8, 16), (4, 32)):
+            options = f"{splits}, {width}, {-(-rows // 8)}"
+            yield candidate("qmv_mma", options, (columns // width, 1, 1), (32, splits, 1), True)
+    if rows >= 8:
+        grid = (columns // 32, -(-rows // 32), 1)
+        yield candidate("qmm_t", "false, true, false", grid, (32, 2, 2), True)
+
+
+def _vector_attention(work: Attention, source: str, at: Operands) -> Candidates:
+    size, sharing = work.size, work.heads // work.key_heads
+    layout = _packed("iQQQQf", work.keys, *(work.keys * size, size) * 2, size**-0.5)
+    each_head = (work.heads, 1, 1), (1024, 1, 1)
+    if work.keys < _ONE_PASS_KEYS:
+        arguments = [at.input, *at.weights, at.output, *_packed("i", sharing), *layout]
+        kernel = _kernel(source, f"sdpa_vector<half, {size}>")
+        yield "sdpa_vector", [Launch(kernel, arguments, *each_head)]
+    if work.keys < 1024:
+        return
+    merge = _kernel(source, f"sdpa_vector_2pass_2<half, {size}>")
+    for blocks in (32, 64, 128, 256):
+        split = _kernel(source, f"sdpa_vector_2pass_1<half, {size}>", {26: blocks})
+        grid = (work.key_heads, 1, blocks), (32, sharing, 1)
+        launches = [
+            Launch(split, [at.input, *at.weights, *at.scratch, bytes(4), *layout], *grid),
+            Launch(merge, [*at.scratch, at.output, *_packed("i", blocks)], *each_head),
+        ]
+        yield f"sdpa_vector_2pass, {blocks} blocks", launches
+
+
+def _tiled_attention(work: Attention, source: str, at: Operands) -> Candidates:
+    size, queries, keys = work.size, work.queries, work.keys
+    height, width = 32, 32 if size < 128 else 16
+    assert queries % height == keys % width == 0
+    tiles = (queries // height, keys // width)
+    query_strides = (work.heads * queries * size, queries * size, size)
+    key_strides = (work.key_heads * keys * size, keys * size, size)
+    parameters = struct.pack(
+        "<6if7i12q",
+        *(1, work.heads, size, queries, keys, work.heads // work.key_heads, size**-0.5),
+        *(*tiles, *tiles, 0, 0, keys - queries),
+        *(*query_strides, *key_strides, *key_strides, *query_strides),
+    )
+    template = f"attention<half, {height}, {width}, {size}, {size}, 4, 1, half>"
+    aligned_and_causal = {200: True, 201: True, 301: True}
+    arguments = [at.input, *at.weights, at.output, parameters]
+    kernel = _kernel(source, template, aligned_and_causal)
+    yield "steel_attention", [Launch(kernel, arguments, (tiles[0], work.heads, 1), (32, 4, 1))]

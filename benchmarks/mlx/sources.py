@@ -1,0 +1,97 @@
+"""MLX's Metal kernels, from the headers in its wheel, as sources that the simulator can compile.
+
+The one change is to say how their pointers are aligned. MLX reads neighbouring elements one at a
+time, and without that knowledge LLVM would not merge the loads.
+"""
+
+import importlib.metadata
+import re
+from pathlib import Path
+
+_KERNELS = "mlx/backend/metal/kernels/"
+_INCLUDE = re.compile(rf'^#include "{_KERNELS}(.+)"$', re.MULTILINE)
+_FAMILIES = {
+    "quantized": ["steel/gemm/gemm.h", "quantized_utils.h", "quantized.h"],
+    "vector": ["sdpa_vector.h"],
+    "attention": ["steel/attn/kernels/steel_attention.h"],
+}
+# MLX's utils.h pulls in much that these kernels never use. This declares the names that they do.
+_PRELUDE = """
+#include <metal_stdlib>
+using namespace metal;
+struct complex64_t {
+  float real, imag;
+  complex64_t(float real = 0, float imag = 0);
+};
+template <typename T>
+struct Limits {
+  static constexpr constant T max = numeric_limits<T>::infinity();
+  static constexpr constant T finite_min = -numeric_limits<T>::max();
+};
+template <typename... Arguments> long elem_to_loc(Arguments...);
+template <int rows, typename... Arguments> bool schedule_row_tile(Arguments...);
+template <bool is_first, typename First, typename Second> struct ConditionalType;
+struct AnyLocations { operator ulong2(); operator ulong3(); };
+template <typename... Arguments> AnyLocations elem_to_loc_broadcast(Arguments...);
+
+// Two things that Metal has and the simulator lacks: a vector of eight, and an expression here.
+template <>
+struct alignas(16) __msl::vec<half, 8> {
+  half elements[8];
+  vec() = default;
+  vec(int) : elements{} {}
+  half operator[](int index) const { return elements[index]; }
+};
+#define max_total_threads_per_threadgroup(count) max_total_threads_per_threadgroup(128)
+
+// The pointer is a whole number of `bytes` from the start of its buffer.
+template <int bytes, typename Pointer>
+METAL_FUNC Pointer aligned(Pointer pointer) {
+  return Pointer(__builtin_assume_aligned(pointer, (bytes | 16) & -(bytes | 16)));
+}
+"""
+_HINTS = {
+    "quantized.h": {
+        r"(?=U sum = 0;)": "x = aligned<values_per_thread * sizeof(T)>(x); ",
+        r"(?=U accum = 0;)": "w = aligned<values_per_thread * bits / 8>(w); ",
+        r"wrow \+ k0 \* bits / 8": (
+            "aligned<group_size * bits / 8>(wrow + g * (group_size * bits / 8)) + sc * bits"
+        ),
+        r"xv\[v\] \+ k0": r"aligned<sub * sizeof(T)>(\g<0>)",
+        r"src(?= \+ i \* bytes_per_pack)": "aligned<n_reads * bytes_per_pack>(src)",
+        r"dst(?= \+ i \* pack_factor)": "aligned<n_reads * pack_factor * sizeof(T)>(dst)",
+    },
+    "steel/gemm/loader.h": {r"alignas\(alignment \* sizeof\(T\)\)": "alignas(16)"},
+    "steel/attn/loader.h": {
+        r"dst\[i \* kDstStrRow \+ (j \* kDstStrCol)\] = src\[i \* src_ld \+ j\]": (
+            r"aligned<(kDstStrCol == 1 ? 16 : 2)>(dst + i * kDstStrRow)[\1] = "
+            r"aligned<16>(src + i * src_ld)[j]"
+        ),
+    },
+    "sdpa_vector.h": {
+        r"\b(queries|keys|values|kp|vp|partials)\[": r"aligned<D / 32 * sizeof(T)>(\1)[",
+    },
+}
+
+
+def read() -> dict[str, str]:
+    """Each family's source, and the wheel's version."""
+    wheel = importlib.metadata.distribution("mlx-cpu")
+    folder = Path(wheel.locate_file("mlx/include"), _KERNELS)
+    sources = {"version": wheel.version}
+    for family, headers in _FAMILIES.items():
+        seen: set[str] = set()
+        sources[family] = _PRELUDE + "".join(_flattened(folder, name, seen) for name in headers)
+    return sources
+
+
+def _flattened(folder: Path, name: str, seen: set[str]) -> str:
+    if name in seen:
+        return ""
+    seen.add(name)
+    text = (folder / name).read_text().replace("#pragma once", "")
+    for pattern, hint in _HINTS.get(name, {}).items():
+        text, count = re.subn(pattern, hint, text)
+        if count == 0:
+            raise ValueError(f"this MLX's {name} has no {pattern}, so its loads would not merge")
+    return _INCLUDE.sub(lambda match: _flattened(folder, match[1], seen), text)

@@ -1,0 +1,75 @@
+"""Seeded noise that stands in for weights, so that only its description has to travel.
+
+Each kind of noise is one endless sequence, and a tensor is a window onto it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+
+# A prime, so that no two rows of a tensor are the same.
+_PERIOD = 1_000_003
+
+DTYPES = {"codes": torch.uint8, "scales": torch.float16, "values": torch.float16}
+# With these scales and offsets a 4-bit weight is about 0.02, as in a trained model.
+_BOUNDS = {"scales": 1 / 256, "values": 2}
+
+
+@cache
+def _period(kind: str, device: str) -> torch.Tensor:
+    generator = np.random.default_rng(list(DTYPES).index(kind))
+    low, high = (-_BOUNDS[kind], _BOUNDS[kind]) if kind in _BOUNDS else (0, 256)
+    return torch.from_numpy(generator.uniform(low, high, _PERIOD)).to(DTYPES[kind]).to(device)
+
+
+@dataclass(frozen=True)
+class Window:
+    kind: str
+    shape: tuple[int, ...]
+    offset: int = 0  # in bytes
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.kind].itemsize
+
+    def tensor(self, device: str = "cpu") -> torch.Tensor:
+        period = _period(self.kind, device).roll(-(self.offset // DTYPES[self.kind].itemsize))
+        return repeated(period, self.shape)
+
+    def hollow(self) -> torch.Tensor:
+        """A stand-in for export. Its pages are never written, so it takes no memory."""
+        pages = torch.from_numpy(np.zeros(self.length, np.uint8))
+        return pages.view(DTYPES[self.kind]).view(self.shape)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A matrix whose rows lie among those of another."""
+
+    source: Window
+    indices: bytes  # of int32
+
+    def tensor(self, device: str = "cpu") -> torch.Tensor:
+        indices = torch.frombuffer(bytearray(self.indices), dtype=torch.int32)
+        return self.source.tensor(device)[indices.to(device)]
+
+
+Weights = Mapping[str, Window | Rows]
+
+
+def repeated(period: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    count = math.prod(shape)
+    return period.repeat(-(-count // len(period)))[:count].view(shape)
+
+
+def values(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
+    """Activations between -2 and 2."""
+    return Window("values", shape, offset=2 * (_PERIOD // 3)).tensor().to(dtype)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data

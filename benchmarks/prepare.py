@@ -1,0 +1,105 @@
+"""Exports and compiles the cases, and writes a bundle that can be measured elsewhere."""
+
+import os
+import shutil
+import zipfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ziglang
+
+from anodize import native
+from benchmarks import bundle, jobs
+from benchmarks.cases import Case, DecoderCase
+from benchmarks.metal import Gpu, Kernel
+from benchmarks.mlx import simulated, sources
+from benchmarks.partitions import partition_of
+from benchmarks.programs import JobBuilder
+
+_CHUNK_BYTES = 64 << 20
+_SMOKE_CHUNK_BYTES = 256 << 10
+
+
+def prepare(
+    cases: Sequence[Case],
+    folder: Path,
+    cache: Path,
+    *,
+    smoke: bool,
+    executor: str,
+    variants: Sequence[Mapping[str, int]],
+    profiles: bool,
+) -> None:
+    """`cache` keeps the partitions and the compiled kernels from one run to the next."""
+    _start_bundle(folder)
+    manifest = bundle.Manifest(smoke, executor, [case.name for case in cases], {})
+    if bundle.IS_SIMULATED:
+        os.environ["ANODIZE_SIMULATOR_ZIG"] = str(Path(ziglang.__file__).with_name("zig"))
+        bundle.use_simulator("prepare" if executor == "nvidia" else executor, cache / executor)
+        manifest.mlx_sources = sources.read()
+    gpu = Gpu() if bundle.IS_SIMULATED else None
+    device = gpu.name if gpu else native.device_name()
+
+    builders: dict[str, JobBuilder] = {}
+    for case in cases:
+        print(case.name, flush=True)
+        builder = JobBuilder(device, _SMOKE_CHUNK_BYTES if smoke else _CHUNK_BYTES)
+        try:
+            partition = partition_of(case, cache / "partitions")
+            for settings in ({}, *variants):
+                builders.setdefault(case.job, builder).add(case, partition, settings, profiles)
+        except Exception as error:
+            manifest.failures[case.name] = f"{type(error).__name__}: {error}"
+            print(manifest.failures[case.name])
+
+    for name, builder in builders.items():
+        job = builder.finish()
+        for case in cases:
+            if case.job == name and isinstance(case, DecoderCase) and case.is_run_on_cpu_too:
+                _run_on_cpu(job, case, cache)
+        manifest.jobs.append(name.replace("/", "_"))
+        bundle.save(folder, manifest.jobs[-1], job)
+    if gpu:
+        works = [call.work for case in cases if case.job != "modules" for call in case.calls()]
+        kernels = simulated.kernels(filter(None, works), manifest.mlx_sources)
+        _compile(gpu, kernels.union(*(builder.kernels for builder in builders.values())))
+        with zipfile.ZipFile(folder / bundle.KERNELS, "w", zipfile.ZIP_DEFLATED, True, 1) as file:
+            for entry in (cache / executor).iterdir():
+                if entry.suffix != ".pch":
+                    file.write(entry, entry.name)
+    bundle.save(folder, bundle.MANIFEST, manifest)
+
+
+def _start_bundle(folder: Path) -> None:
+    """A bundle is laid out like the checkout, so the same code runs in both."""
+    if folder.exists() and any(folder.iterdir()) and not (folder / ".bundle").exists():
+        raise SystemExit(f"{folder} holds something other than a bundle")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    (folder / ".bundle").touch()
+    code = Path(__file__).parent
+    shutil.copytree(code, folder / code.name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(jobs.NATIVE, folder / jobs.NATIVE.relative_to(code.parent))
+
+
+def _compile(gpu: Gpu, kernels: set[Kernel]) -> None:
+    """One that does not compile fails its case when that is measured."""
+    print(f"Compiling {len(kernels)} kernels", flush=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for compilation in [pool.submit(gpu.pipeline, kernel) for kernel in kernels]:
+            if error := compilation.exception():
+                print(error)
+
+
+def _run_on_cpu(job: jobs.Job, case: DecoderCase, cache: Path) -> None:
+    """Here, because the machine with the GPU may have no compiler for its CPU."""
+    if bundle.IS_SIMULATED and job.methods:
+        settings = {"EXECUTOR": "cpu", "CACHE": str(cache / "cpu")}
+        environment = os.environ | {f"ANODIZE_SIMULATOR_{k}": v for k, v in settings.items()}
+        method = job.methods[0]
+        outcomes = jobs.run(job, [(method, call) for call in case.calls()], 1, environment)
+        for outcome in outcomes:
+            if outcome.failure:
+                raise SystemExit(f"{case.name} failed on the CPU executor: {outcome.failure}")
+            method.cpu_outputs.append(outcome.output)
