@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from executorch.exir import schema as executorch_schema
-from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir._serialize._program import _get_extended_header, deserialize_pte_binary
 
 from anodize.errors import InputError, blaming_input
 from anodize.native import BACKEND_ID
 from anodize.payload import container, schema
+
+_HEADER_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,14 @@ def check_is_program(path: Path) -> None:
     """ExecuTorch would say the same, as several lines of log."""
     try:
         with path.open("rb") as file:
-            identifier = file.read(6)[4:]
+            start = file.read(_HEADER_BYTES)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if identifier != b"ET":
+    if start[4:6] != b"ET":
         raise InputError(f"{path} is not a .pte file")
+    header = _get_extended_header(start)
+    if header and path.stat().st_size < header.segment_base_offset + header.segment_data_size:
+        raise InputError(f"{path} is damaged: its end is missing")
 
 
 def read_method(data: bytes, method: str) -> MethodContents:

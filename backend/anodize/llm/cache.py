@@ -75,16 +75,18 @@ class QuantizedCache(nn.Module):
         groups = new.float().unflatten(-1, (-1, self.group))
         lowest = groups.amin(-1, keepdim=True)
         step = (groups.amax(-1, keepdim=True) - lowest) / largest_code
-        codes = ((groups - lowest) / step.clamp(min=torch.finfo().tiny)).round().flatten(-2)
+        steps = (groups - lowest) / step.clamp(min=torch.finfo().tiny)
+        codes = (steps + 0.5).to(torch.uint8).flatten(-2)
         if self.bits == 4:
             codes = codes[..., 0::2] + codes[..., 1::2] * 16
 
-        stored = self.codes.index_copy_(2, slots, codes.to(torch.uint8))
+        stored = self.codes.index_copy_(2, slots, codes)
         scales = self.scales.index_copy_(2, slots, step.squeeze(-1).to(new.dtype))
         offsets = self.offsets.index_copy_(2, slots, lowest.squeeze(-1).to(new.dtype))
 
         if self.bits == 4:
-            stored = torch.stack((stored & 15, stored >> 4), dim=-1).flatten(-2)
+            # Shifts are not among the core operators that ExecuTorch accepts.
+            stored = torch.stack((stored % 16, stored // 16), dim=-1).flatten(-2)
         levels = stored.to(new.dtype).unflatten(-1, (-1, self.group))
         return (levels * scales.unsqueeze(-1) + offsets.unsqueeze(-1)).flatten(-2)
 
