@@ -12,6 +12,12 @@ size_t bytes_of(const executorch::runtime::EValue& value) {
   return value.isTensor() ? value.toTensor().nbytes() : 0;
 }
 
+// Asking Metal for a buffer's address is Metal's time, so it is taken out of the host's.
+uint8_t* contents(const Buffer& buffer) {
+  Stopwatch stopwatch(totals().host_seconds, -1);
+  return buffer.data();
+}
+
 }  // namespace
 
 Error Executor::run(Arguments arguments, bool time_each) {
@@ -46,11 +52,11 @@ Error Executor::prepare(Arguments inputs, Arguments outputs) {
   for (size_t index = 0; index < inputs.size(); ++index) {
     if (const size_t length = bytes_of(*inputs[index])) {
       TRY(inputs_[index].reserve(length, "input"));
-      std::memcpy(inputs_[index].data(), inputs[index]->toTensor().const_data_ptr(), length);
+      std::memcpy(contents(inputs_[index]), inputs[index]->toTensor().const_data_ptr(), length);
     }
   }
   if (program().faults()->size() > 0) {
-    std::memset(fault_.data(), 0, sizeof(uint32_t));
+    std::memset(contents(fault_), 0, sizeof(uint32_t));
   }
 
   launches_.clear();
@@ -148,13 +154,13 @@ Error Executor::finish(Arguments outputs) {
   const auto& faults = *program().faults();
   if (faults.size() > 0) {
     uint32_t fault;
-    std::memcpy(&fault, fault_.data(), sizeof fault);
+    std::memcpy(&fault, contents(fault_), sizeof fault);
     REQUIRE(fault == 0, InvalidArgument, "%s",
             fault <= faults.size() ? faults[fault - 1]->c_str() : "a kernel reported a fault");
   }
   for (size_t index = 0; index < outputs.size(); ++index) {
     if (const size_t length = bytes_of(*outputs[index])) {
-      std::memcpy(outputs[index]->toTensor().mutable_data_ptr(), outputs_[index].data(), length);
+      std::memcpy(outputs[index]->toTensor().mutable_data_ptr(), contents(outputs_[index]), length);
     }
   }
   return Error::Ok;

@@ -27,15 +27,16 @@ struct Launch {
 // What anodize_totals reports to this thread.
 AnodizeTotals& totals();
 
-// Adds its own lifetime to a total.
+// Adds its own lifetime to a total, or subtracts it if `sign` is -1.
 class Stopwatch {
  public:
-  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
-  ~Stopwatch() { seconds_ += std::chrono::duration<double>(Clock::now() - start_).count(); }
+  explicit Stopwatch(double& seconds, int sign = 1) : seconds_(seconds), sign_(sign) {}
+  ~Stopwatch() { seconds_ += sign_ * std::chrono::duration<double>(Clock::now() - start_).count(); }
 
  private:
   using Clock = std::chrono::steady_clock;
   double& seconds_;
+  int sign_;
   Clock::time_point start_ = Clock::now();
 };
 

@@ -14,6 +14,7 @@ from anodize import native
 from anodize.native import DelegateError
 from tests.runtime.files import call, load, serialize
 from tests.runtime.programs import add_weights, counter
+from tests.simulator.metal import INTERNAL, OUT_OF_MEMORY, TIMEOUT, count, simulator
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs the simulator"),
@@ -22,45 +23,25 @@ pytestmark = [
 
 ONES = torch.ones(2)
 STEPS = 100  # in three command buffers
-INTERNAL, TIMEOUT, OUT_OF_MEMORY = 1, 2, 8  # MTLCommandBufferError
 
 
-class Simulator:
-    def __init__(self):
-        self.library = ctypes.CDLL(str(native.DIRECTORY / "libanodize_simulator.so"))
-        self.library.anodize_simulator_count.restype = ctypes.c_long
-
-    def count(self, name):
-        return self.library.anodize_simulator_count(name.encode())
-
-    def live(self):
-        return self.count("live_objects"), self.count("live_bytes")
-
-    def fail_command_buffer(self, nth, code):
-        self.library.anodize_simulator_fail_command_buffer(ctypes.c_long(nth), ctypes.c_long(code))
-
-    def fail_allocation(self, nth):
-        self.library.anodize_simulator_fail_allocation(ctypes.c_long(nth))
-
-    def revoke(self, revoked):
-        self.library.anodize_simulator_revoke(ctypes.c_bool(revoked))
+def live():
+    gc.collect()
+    return count("live_objects"), count("live_bytes")
 
 
 @pytest.fixture
 def gpu():
     """The simulator's controls. The test must leave no Metal object behind."""
-    simulator = Simulator()
     # Pipelines are kept for good, so they are made first.
     call(load(counter()), ONES)
     call(load(add_weights()), ONES)
-    gc.collect()
-    before = simulator.live(), simulator.count("violations")
-    yield simulator
-    simulator.fail_command_buffer(0, 0)
-    simulator.fail_allocation(0)
-    simulator.revoke(False)
-    gc.collect()
-    assert (simulator.live(), simulator.count("violations")) == before
+    before = live(), count("violations")
+    yield simulator()
+    simulator().anodize_simulator_fail_command_buffer(0, 0)
+    simulator().anodize_simulator_fail_allocation(0)
+    simulator().anodize_simulator_revoke(False)
+    assert (live(), count("violations")) == before
 
 
 @pytest.mark.parametrize("nth", [1, 2, 3])
@@ -74,7 +55,7 @@ def gpu():
 )
 def test_each_failure_of_each_command_buffer_has_its_own_error(gpu, nth, code, message, error):
     program = load(add_weights(steps=STEPS))
-    gpu.fail_command_buffer(nth, code)
+    gpu.anodize_simulator_fail_command_buffer(nth, code)
     with pytest.raises(DelegateError, match=message) as raised:
         call(program, ONES)
     assert f"error {error}" in str(raised.value.__cause__)
@@ -84,7 +65,7 @@ def test_each_failure_of_each_command_buffer_has_its_own_error(gpu, nth, code, m
 @pytest.mark.parametrize("nth", [1, 2, 3])
 def test_a_state_is_refused_after_a_command_buffer_fails(gpu, nth):
     program = load(counter(steps=STEPS))
-    gpu.fail_command_buffer(nth, INTERNAL)
+    gpu.anodize_simulator_fail_command_buffer(nth, INTERNAL)
     with pytest.raises(DelegateError, match="the GPU failed"):
         call(program, ONES)
     with pytest.raises(DelegateError, match="half written"):
@@ -93,22 +74,22 @@ def test_a_state_is_refused_after_a_command_buffer_fails(gpu, nth):
 
 def test_a_model_works_again_when_the_gpu_is_given_back(gpu):
     program = load(add_weights())
-    gpu.revoke(True)
+    gpu.anodize_simulator_revoke(True)
     with pytest.raises(DelegateError, match="in the background"):
         call(program, ONES)
-    gpu.revoke(False)
+    gpu.anodize_simulator_revoke(False)
     assert call(program, ONES) == [[1, 2]]
 
 
 def test_each_allocation_may_fail(gpu):
     pte = serialize({"forward": counter([5, 7], steps=STEPS)})
-    before = gpu.count("allocations")
+    before = count("allocations")
     call(load(pte), ONES)
-    allocations = gpu.count("allocations") - before
+    allocations = count("allocations") - before
     failures = 0
     for nth in range(1, allocations + 1):
         program = load(pte)
-        gpu.fail_allocation(nth)
+        gpu.anodize_simulator_fail_allocation(nth)
         outcomes = []
         for _ in range(2):
             try:
@@ -126,14 +107,14 @@ def test_each_allocation_may_fail(gpu):
 def test_methods_share_weights_and_loads_share_pipelines(gpu):
     weights = np.ones(1 << 18)
     program = load({"a": add_weights(weights), "b": add_weights(weights, steps=2)})
-    libraries = gpu.count("libraries")
+    libraries = count("libraries")
     growth = []
     for method in "ab":
-        before = gpu.count("live_bytes")
+        before = count("live_bytes")
         program.load_method(method)
-        growth.append(gpu.count("live_bytes") - before)
+        growth.append(count("live_bytes") - before)
     assert growth[0] - growth[1] == 4 * len(weights)
-    assert gpu.count("libraries") == libraries
+    assert count("libraries") == libraries
 
 
 def heap_bytes():
@@ -158,9 +139,9 @@ def test_10000_calls_and_1000_loads_leave_nothing_behind(gpu):
             load(pte).load_method("forward").execute([ONES])
 
     work(100, 10)
-    objects, heap = gpu.live(), heap_bytes()
+    objects, heap = live(), heap_bytes()
     work(10_000, 1_000)
-    assert gpu.live() == objects
+    assert live() == objects
     # The smallest leak in each load would be twice this.
     assert heap_bytes() - heap < 16_000
 

@@ -1,8 +1,11 @@
 """A damaged, mismatched, newer or oversized file is an error at load."""
 
+import json
 import random
 import struct
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -183,3 +186,13 @@ def test_3000_flipped_bits_in_payload_and_weights_are_each_an_error():
             damaged[start + bit // 8] ^= 1 << bit % 8
             with pytest.raises(DelegateError, match="damaged"):
                 call(load(damaged), torch.ones(2))
+
+
+@pytest.mark.parametrize("name", ["version1_state", "version1_linear_4bit"])
+def test_a_stored_file_keeps_working(name):
+    """Never write these files again. Their outputs were worked out without the delegate."""
+    path = Path(__file__).parent / "golden" / f"{name}.pte"
+    program = load(path)
+    for record in json.loads(path.with_suffix(".json").read_text()):
+        (output,) = call(program, torch.tensor(record["input"]))
+        np.testing.assert_allclose(output, record["output"], atol=1e-5)

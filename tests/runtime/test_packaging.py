@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -10,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from anodize import native
+from tests.runtime.commands import ROOT, run
 from tests.runtime.files import serialize
 from tests.runtime.programs import add_weights
 
-ROOT = Path(__file__).parents[2]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")
 
 LOWER_AND_RUN = """
@@ -28,12 +27,6 @@ method = Runtime.get().load_program(edge.to_executorch().buffer).load_method("fo
 torch.testing.assert_close(method.execute([x])[0], model(x))
 print(anodize.__file__)
 """
-
-
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, (result.stdout + result.stderr)[-6000:]
-    return result.stdout
 
 
 def absolute_search_paths(directory):

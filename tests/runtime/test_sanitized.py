@@ -1,7 +1,6 @@
 """The runtime, rebuilt under sanitizers and driven by the programs in harness/."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,23 +10,17 @@ import torch
 
 from anodize.payload import schema
 from anodize.payload.schema import Operation
+from tests.runtime.commands import ROOT, run
 from tests.runtime.files import serialize
 from tests.runtime.programs import add_weights, counter, macro_value, table
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="built on the simulator's headers")
 
-ROOT = Path(__file__).parents[2]
 FLAGS = {
     # A message to nil is how metal-cpp releases nothing, and is not undefined in Objective-C.
     "address": "-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=null,function,vptr",
     "thread": "-fsanitize=thread",
 }
-
-
-def run(*command):
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    assert result.returncode == 0, (result.stdout + result.stderr)[-6000:]
-    return result.stdout
 
 
 def build(sanitizer, program):
