@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <cstring>
 #include <fstream>
 #include <regex>
 #include <set>
@@ -165,6 +166,9 @@ CompiledKernel reflect(std::string code, const Kernel& kernel) {
   for (const std::vector<size_t>& numbers : reflected(compiled.code, "reflect_threadgroup")) {
     compiled.threadgroup_bytes += round_up(numbers.at(1), 16);
   }
+  for (const std::vector<size_t>& numbers : reflected(compiled.code, "reflect_thread_limit")) {
+    compiled.thread_limit = numbers.empty() ? 0 : numbers[0];
+  }
   return compiled;
 }
 
@@ -180,11 +184,28 @@ Source::Source(const CompilerSettings& settings, std::string_view text, unsigned
       kernels_(find_kernels(tokens_)) {
   if (settings_.lint) {
     lint_tokens(tokens_);
-    Arguments flags = with_common_flags(kLintFlags);
-    std::string opencl = rewrite_as_opencl(tokens_, kernels_);
-    cache_.get(cache_key(flags + Arguments{opencl}),
-               [&] { return run_clang(flags, "clcpp", {"-fsyntax-only"}, opencl); });
+    lint_types();
   }
+}
+
+// OpenCL's private space is Metal's `thread`, except that a temporary is not in it. So an error
+// that names no other space is believed only if it remains when `thread` may be any space.
+void Source::lint_types() const {
+  Arguments flags = with_common_flags(kLintFlags);
+  std::string opencl = rewrite_as_opencl(tokens_, kernels_);
+  auto check = [&](const std::string& space) {
+    return run_clang(flags, "clcpp", {"-fsyntax-only", "-D__THREAD=" + space}, opencl);
+  };
+  cache_.get(cache_key(flags + Arguments{opencl}), [&] {
+    try {
+      return check("__private");
+    } catch (const CompileError& error) {
+      if (std::strstr(error.what(), "__global") || std::strstr(error.what(), "__local")) {
+        throw;
+      }
+      return check("__generic");
+    }
+  });
 }
 
 const Kernel* Source::find(std::string_view name) const {
@@ -249,8 +270,10 @@ std::string Source::run_clang(Arguments flags, const std::string& language, cons
                                      "-fpch-instantiate-templates", "-o", "-", "-"},
                    "#include \"" + stdlib.string() + "\"\n", settings_.cpu_seconds);
   });
-  return run_zig(clang + action + Arguments{"-include-pch", header, "-"},
-                 without_file_access(input), settings_.cpu_seconds);
+  // The header is named by its content, so clang need not compare its files' sizes and dates.
+  return run_zig(
+      clang + action + Arguments{"-Xclang", "-fno-validate-pch", "-include-pch", header, "-"},
+      without_file_access(input), settings_.cpu_seconds);
 }
 
 }  // namespace anodize::simulator

@@ -29,6 +29,7 @@ struct CompiledKernel {
   std::string code;                     // an ELF shared object, or PTX
   std::vector<BufferArgument> buffers;  // in the order of their slots
   size_t threadgroup_bytes = 0;
+  unsigned thread_limit = 0;
 };
 
 // One library's source, checked. All failures are exceptions; a CompileError blames the source.
@@ -44,6 +45,7 @@ class Source {
 
  private:
   std::string preprocess(std::string_view text, unsigned language_version) const;
+  void lint_types() const;
   std::string run_clang(Arguments flags, const std::string& language, const Arguments& action,
                         std::string_view input) const;
   Arguments with_common_flags(Arguments flags) const;

@@ -67,7 +67,7 @@ Kernel read_definition(const Tokens& tokens, int open) {
     tokens.fail(open, "a kernel returns void");
   }
   if (auto limit = find_attribute(tokens, first, open, "max_total_threads_per_threadgroup")) {
-    kernel.thread_limit = integer_argument(tokens, *limit);
+    kernel.thread_limit = tokens.join(limit->first, limit->end);
   }
   std::bitset<kBufferSlots> taken;
   for (int start = open + 1, end = start; start < tokens[open].partner; start = end + 1) {

@@ -28,7 +28,7 @@ struct Kernel {
   int body = 0;            // the opening brace
   int instantiation = -1;  // the first token of its explicit instantiation
   bool is_template = false;
-  unsigned thread_limit = ~0u;
+  std::string thread_limit = "1024";  // an expression
 };
 
 constexpr int kBufferSlots = 31;

@@ -14,6 +14,7 @@ class Rewriter {
   Rewriter(const Tokens& tokens, const std::vector<Kernel>& kernels)
       : tokens_(tokens), kernels_(kernels) {
     for (int index = 0; index < tokens.size(); ++index) {
+      spaces_.emplace_back(tokens[index].space);
       output_.emplace_back(tokens[index].text);
       if (tokens[index].scope == Scope::Class && tokens[tokens[index].enclosing] == "{") {
         members_.insert(tokens[index].text);
@@ -32,7 +33,7 @@ class Rewriter {
   std::string text() const {
     std::string text;
     for (int index = 0; index < tokens_.size(); ++index) {
-      text.append(tokens_[index].space).append(output_[index]);
+      text += spaces_[index] + output_[index];
     }
     return text + "\n";
   }
@@ -119,7 +120,7 @@ class Rewriter {
     if (tokens_[index].is_address_space() && qualifies_pointee(index)) {
       output_[index] = of_pointee.at(tokens_[index].text);
     } else if (tokens_[index].is_address_space() && qualifies_method(index)) {
-      output_[index] = tokens_[index] == "thread"        ? "__private"
+      output_[index] = tokens_[index] == "thread"        ? "__THREAD"
                        : tokens_[index] == "threadgroup" ? "__local"
                                                          : "__global";
     }
@@ -138,7 +139,27 @@ class Rewriter {
     }
     bool is_class_head = tokens_[index - 1].among({"alignas", "__attribute__", "decltype"});
     if (tokens_[after] == "{" && earlier > index && !is_class_head) {
-      output_[after - 1] += " __private";
+      output_[after - 1] += " __THREAD";
+    }
+  }
+
+  // OpenCL finds no common type for two structs in different spaces, so the operands of `?:` become
+  // values. A conditional that is a whole statement is left alone, as its operands may be void.
+  void conditional_operands(int index) {
+    bool is_used = tokens_[tokens_[index].enclosing] != "{";
+    for (int at = tokens_[index].statement; tokens_[index] == "?" && at < index; ++at) {
+      is_used |= tokens_[at] == "return" || tokens_[at].text.ends_with('=');
+    }
+    if (tokens_[index] != "?" || !is_used) {
+      return;
+    }
+    int colon = index;
+    for (int open = 1; open > 0; open += tokens_[colon] == "?" ? 1 : -1) {
+      colon = tokens_.find(colon + 1, {"?", ":", ";"});
+    }
+    if (tokens_[colon] == ":") {
+      output_[index] += " __msl::as_value()->*";
+      output_[colon] += " __msl::as_value()->*";
     }
   }
 
@@ -226,10 +247,19 @@ class Rewriter {
     }
     int result_type = tokens_.find(tokens_[kept.body].statement, {"void"});
     output_[result_type].insert(0, "__INLINE ");
+    output_[kept.body] += " (void)__msl::reflect_thread_limit<int(" + kept.thread_limit + ")>;";
   }
 
  private:
-  void erase(int first, int end) { std::fill(output_.begin() + first, output_.begin() + end, ""); }
+  // The pragmas between the tokens go too.
+  void erase(int first, int end) {
+    for (int index = first; index < end; ++index) {
+      output_[index].clear();
+      for (size_t at; (at = spaces_[index].find("#pragma")) != std::string::npos;) {
+        spaces_[index].replace(at, 1, "//");
+      }
+    }
+  }
 
   bool qualifies_method(int index) const {
     int before = index - 1 - (tokens_[index - 1] == "const");
@@ -246,6 +276,7 @@ class Rewriter {
 
   const Tokens& tokens_;
   const std::vector<Kernel>& kernels_;
+  std::vector<std::string> spaces_;
   std::vector<std::string> output_;
   std::set<std::string_view> members_;
   std::set<std::string> definitions_;
@@ -310,6 +341,7 @@ std::string rewrite_as_opencl(const Tokens& tokens, const std::vector<Kernel>& k
   Rewriter rewriter(tokens, kernels);
   rewriter.each(&Rewriter::address_space_as_opencl);
   rewriter.each(&Rewriter::default_method_space);
+  rewriter.each(&Rewriter::conditional_operands);
   rewrite_common(rewriter, {});
   return rewriter.text();
 }

@@ -15,6 +15,7 @@ std::string rewrite_as_cpp(const Tokens& tokens, const std::vector<Kernel>& kern
                            const Kernel& kernel, const Constants& constants);
 
 // C++ for OpenCL, in which clang checks the address spaces. It is never run.
+// The caller defines __THREAD as the space that stands for `thread`.
 std::string rewrite_as_opencl(const Tokens& tokens, const std::vector<Kernel>& kernels);
 
 }  // namespace anodize::simulator

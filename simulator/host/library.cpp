@@ -162,7 +162,8 @@ Pipeline* Pipeline::create(Device& device, Function* function, Error** error) {
     require(function != nullptr, "the function is nil");
     CompiledKernel compiled = function->source->compile(function->kernel, function->constants);
     check_limits(device.settings.profile, *function->source, compiled);
-    std::unique_ptr<Pipeline> pipeline(new Pipeline(device, function->kernel, std::move(compiled)));
+    std::unique_ptr<Pipeline> pipeline(
+        new Pipeline(device, function->kernel.name, std::move(compiled)));
     std::lock_guard lock(device.mutex);
     pipeline->load();
     ++counters.pipelines;
@@ -170,12 +171,12 @@ Pipeline* Pipeline::create(Device& device, Function* function, Error** error) {
   });
 }
 
-Pipeline::Pipeline(Device& device, const Kernel& declaration, CompiledKernel compiled)
+Pipeline::Pipeline(Device& device, std::string name, CompiledKernel compiled)
     : device(&device),
-      name(declaration.name),
+      name(std::move(name)),
       kernel(std::move(compiled)),
       id(++pipelines_created),
-      thread_limit(std::min(declaration.thread_limit, device.settings.profile.thread_limit)) {}
+      thread_limit(std::min(kernel.thread_limit, device.settings.profile.thread_limit)) {}
 
 Pipeline::~Pipeline() {
   device->unload(id);
@@ -195,9 +196,7 @@ const Methods& Pipeline::methods() const {
 void Pipeline::load() {
   if (uint64_t worker = device->current_worker(); worker != worker_) {
     Request request{.kernel = id, .code = {kernel.code.begin(), kernel.code.end()}};
-    if (unsigned limit = device->call(request).thread_limit; limit < thread_limit) {
-      thread_limit = limit;
-    }
+    thread_limit = std::min(thread_limit.load(), device->call(request).thread_limit);
     worker_ = worker;
   }
 }

@@ -20,13 +20,13 @@ class Pipeline : public Object {
   const std::string name;
   const CompiledKernel kernel;
   const uint64_t id;
-  unsigned thread_limit;
+  std::atomic<unsigned> thread_limit;
 
   // Makes sure that the current worker has the code. The device's mutex is held.
   void load();
 
  private:
-  Pipeline(Device& device, const Kernel& declaration, CompiledKernel compiled);
+  Pipeline(Device& device, std::string name, CompiledKernel compiled);
 
   std::optional<uint64_t> worker_;
 };

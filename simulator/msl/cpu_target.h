@@ -108,6 +108,4 @@ __INLINE T fold(T value, uint end, int line) {
   return self.result;
 }
 
-#include "libm.h"
-
 }  // namespace __msl

@@ -48,6 +48,8 @@ template <int... numbers>
 __attribute__((used)) char reflect_argument;
 template <int... numbers>
 __attribute__((used)) char reflect_threadgroup;
+template <int... numbers>
+__attribute__((used)) char reflect_thread_limit;
 
 template <int index, class... Parameters>
 __type_pack_element<index, Parameters...> parameter(void (*kernel)(Parameters...));

@@ -1,4 +1,6 @@
 // The transcendental functions, from the C library.
+namespace __msl::math {
+
 #define __FROM_LIBM(name)          \
   __INLINE float name(float x) {   \
     return __builtin_##name##f(x); \
@@ -15,3 +17,5 @@ __INLINE float atan2(float y, float x) { return __builtin_atan2f(y, x); }
 __INLINE float fmod(float x, float y) { return __builtin_fmodf(x, y); }
 __INLINE float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 // clang-format on
+
+}  // namespace __msl::math

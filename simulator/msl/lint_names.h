@@ -5,10 +5,6 @@
 #define __DEVICE __attribute__((opencl_global_device))
 #define __CONSTANT const __attribute__((opencl_global_host))
 #define __THREADGROUP __local
-#define __THREAD __private
-
-#pragma OPENCL EXTENSION cl_khr_fp16 : enable
-#pragma OPENCL EXTENSION __cl_clang_non_portable_kernel_param_types : enable
 
 // Names that OpenCL reserves and Metal does not.
 #define global global_

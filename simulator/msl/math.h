@@ -52,6 +52,10 @@
     return name(float(x), float(y), float(z));     \
   }                                                \
   __LIFT3(name)
+#define __TARGET1(name) __FLOAT1(name, __msl::math::name(x))
+#define __TARGET2(name) __FLOAT2(name, __msl::math::name(x, y))
+#define __BUILTIN1(name) __FLOAT1(name, __builtin_##name##f(x))
+#define __BUILTIN2(name) __FLOAT2(name, __builtin_##name##f(x, y))
 #define __PREDICATE(name)              \
   __INLINE bool name(float x) {        \
     return __builtin_##name(x);        \
@@ -71,31 +75,31 @@
   __INLINE T clz(T x) { return __builtin_clzg(make_unsigned_t<T>(x), int(8 * sizeof(T))); }   \
   __INLINE T ctz(T x) { return __builtin_ctzg(make_unsigned_t<T>(x), int(8 * sizeof(T))); }   \
   __INLINE T extract_bits(T x, uint offset, uint bits) {                                      \
-    return bits == 0 ? 0 : T(ulong(x) << (8 * sizeof(T) - offset - bits)) >> (8 * sizeof(T) - bits); \
+    uint unused = 8 * sizeof(T) - bits;                                                       \
+    return bits == 0 ? 0 : T(ulong(x) << (unused - offset)) >> unused;                        \
   }
 
 // The functions that `metal`, `metal::precise` and `metal::fast` all have. The fast tanh is a
 // quotient of exponentials, which overflows to NaN as it does on Apple's GPUs.
-#define __MATH_FUNCTIONS(is_fast)                                                             \
-  __FLOAT1(exp, __msl::exp(x)) __FLOAT1(exp2, __msl::exp2(x)) __FLOAT1(exp10, __msl::exp10(x)) \
-  __FLOAT1(log, __msl::log(x)) __FLOAT1(log2, __msl::log2(x)) __FLOAT1(log10, __msl::log10(x)) \
-  __FLOAT1(sin, __msl::sin(x)) __FLOAT1(cos, __msl::cos(x)) __FLOAT1(tan, __msl::tan(x))      \
-  __FLOAT1(asin, __msl::asin(x)) __FLOAT1(acos, __msl::acos(x)) __FLOAT1(atan, __msl::atan(x)) \
-  __FLOAT1(sinh, __msl::sinh(x)) __FLOAT1(cosh, __msl::cosh(x))                               \
-  __FLOAT1(tanh, is_fast ? (exp(2 * x) - 1) / (exp(2 * x) + 1) : __msl::tanh(x))              \
-  __FLOAT1(asinh, __msl::asinh(x)) __FLOAT1(acosh, __msl::acosh(x))                           \
-  __FLOAT1(atanh, __msl::atanh(x)) __FLOAT2(atan2, __msl::atan2(x, y))                        \
-  __FLOAT1(sqrt, __builtin_sqrtf(x)) __FLOAT1(rsqrt, __msl::rsqrt(x))                         \
-  __FLOAT2(pow, __msl::pow(x, y)) __FLOAT2(powr, exp2(y * log2(x)))                           \
-  __FLOAT2(divide, x / y) __FLOAT2(fmod, __msl::fmod(x, y))                                   \
-  __FLOAT1(floor, __builtin_floorf(x)) __FLOAT1(ceil, __builtin_ceilf(x))                     \
-  __FLOAT1(trunc, __builtin_truncf(x)) __FLOAT1(rint, __builtin_rintf(x))                     \
-  __FLOAT1(round, __builtin_roundf(x))                                                        \
-  __FLOAT1(fabs, __builtin_fabsf(x)) __FLOAT1(abs, __builtin_fabsf(x))                        \
-  __FLOAT2(copysign, __builtin_copysignf(x, y)) __FLOAT3(fma, __builtin_fmaf(x, y, z))        \
-  __FLOAT2(fmin, __builtin_fminf(x, y)) __FLOAT2(min, __builtin_fminf(x, y))                  \
-  __FLOAT2(fmax, __builtin_fmaxf(x, y)) __FLOAT2(max, __builtin_fmaxf(x, y))                  \
-  __FLOAT3(clamp, fmin(fmax(x, y), z)) __FLOAT1(saturate, clamp(x, 0.0f, 1.0f))               \
+#define __MATH_FUNCTIONS(is_fast)                                                    \
+  __TARGET1(exp) __TARGET1(exp2) __TARGET1(exp10) __TARGET1(rsqrt)                   \
+  __TARGET1(log) __TARGET1(log2) __TARGET1(log10)                                    \
+  __TARGET1(sin) __TARGET1(cos) __TARGET1(tan) __TARGET1(sinh) __TARGET1(cosh)       \
+  __TARGET1(asin) __TARGET1(acos) __TARGET1(atan)                                    \
+  __TARGET1(asinh) __TARGET1(acosh) __TARGET1(atanh)                                 \
+  __TARGET2(atan2) __TARGET2(pow) __TARGET2(fmod)                                    \
+  __BUILTIN1(sqrt) __BUILTIN1(fabs) __BUILTIN1(floor) __BUILTIN1(ceil)               \
+  __BUILTIN1(trunc) __BUILTIN1(rint) __BUILTIN1(round)                               \
+  __BUILTIN2(copysign) __BUILTIN2(fmin) __BUILTIN2(fmax)                             \
+  __FLOAT1(tanh, is_fast ? (exp(2 * x) - 1) / (exp(2 * x) + 1) : __msl::math::tanh(x)) \
+  __FLOAT2(powr, exp2(y * log2(x)))                                                  \
+  __FLOAT2(divide, x / y)                                                            \
+  __FLOAT3(fma, __builtin_fmaf(x, y, z))                                             \
+  __FLOAT1(abs, fabs(x))                                                             \
+  __FLOAT2(min, fmin(x, y))                                                          \
+  __FLOAT2(max, fmax(x, y))                                                          \
+  __FLOAT3(clamp, fmin(fmax(x, y), z))                                               \
+  __FLOAT1(saturate, clamp(x, 0.0f, 1.0f))                                           \
   __FLOAT1(fract, fmin(x - floor(x), 0x1.fffffep-1f))
 
 namespace metal {

@@ -1,6 +1,6 @@
 // The transcendental functions in PTX, which has no C library. The exponentials, which softmax and
 // activations spend their time in, use the hardware's. The rest are short series in double.
-namespace __msl {
+namespace __msl::math {
 
 constexpr double pi = 3.14159265358979323846;
 constexpr double ln2 = 0.69314718055994530942;
@@ -156,4 +156,4 @@ inline float fmod(float x, float y) {
   return __builtin_copysign(rest, x);
 }
 
-}  // namespace __msl
+}  // namespace __msl::math

@@ -3,12 +3,15 @@
 import contextlib
 import ctypes
 import functools
+import subprocess
+import sys
 from ctypes import c_bool, c_char_p, c_double, c_long, c_size_t, c_void_p
 from pathlib import Path
 
 import numpy as np
 
-NATIVE = Path(__file__).parents[2] / "backend/anodize/_native"
+ROOT = Path(__file__).parents[2]
+NATIVE = ROOT / "backend/anodize/_native"
 PRELUDE = "#include <metal_stdlib>\nusing namespace metal;\n#line 1\n"
 MSL_3_1 = 3 << 16 | 1
 COMPLETED = 4
@@ -190,3 +193,9 @@ def wait(commands):
 def contents(buffer, dtype):
     memory = ctypes.c_char * send(buffer, "length", result=c_size_t)
     return np.frombuffer(memory.from_address(send(buffer, "contents")), dtype)
+
+
+def python(program):
+    """Starts another process that can import this module."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, **pipes)

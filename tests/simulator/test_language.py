@@ -34,7 +34,8 @@ def to_bfloat(values):
 def test_threads_know_their_place_in_a_three_dimensional_grid(device):
     source = """kernel void main0(device uint4* out, uint3 place [[thread_position_in_grid]],
         uint3 size [[threads_per_grid]], uint2 group [[threadgroup_position_in_grid]],
-        ushort index [[thread_index_in_threadgroup]], uint simd [[simdgroup_index_in_threadgroup]]) {
+        ushort index [[thread_index_in_threadgroup]],
+        uint simd [[simdgroup_index_in_threadgroup]]) {
       out[(place.z * size.y + place.y) * size.x + place.x] = uint4(group, index, simd);
     }"""
     out = device.compute(
@@ -85,17 +86,11 @@ def test_sixteen_bit_floats_round_every_operation_to_even(device):
 
 
 def test_math_functions_are_accurate_and_keep_special_values(device):
+    names = "exp exp2 log log2 log10 sqrt floor ceil rint trunc sin cos tan sinh cosh tanh"
+    inverses = ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
     functions = {
-        **{
-            name: getattr(np, name)
-            for name in ["exp", "exp2", "log", "log2", "log10", "sqrt", "floor", "ceil"]
-        },
-        **{
-            name: getattr(np, name)
-            for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "rint", "trunc"]
-        },
-        **{name: getattr(np, "arc" + name[1:]) for name in ["asin", "acos", "atan"]},
-        **{name: getattr(np, "arc" + name[1:]) for name in ["asinh", "acosh", "atanh"]},
+        **{name: getattr(np, name) for name in names.split()},
+        **{f"a{name}": getattr(np, f"arc{name}") for name in inverses},
         "rsqrt": lambda x: x**-0.5 if x > 0 else 1 / np.sqrt(x),
         "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
     }
@@ -199,6 +194,15 @@ def test_simdgroup_matrices_multiply_into_a_float_accumulator(device, element, b
     out = device.compute(source, x, np.zeros((8, 8), np.float32), threads=32)
     x = np.float64({"float": x, "half": np.float16(x), "bfloat": to_bfloat(x)}[element])
     np.testing.assert_allclose(out, x[:, :8] @ x[:, 8:].T + 0.5, atol=1e-5)
+
+
+def test_a_library_holds_several_kernels(device):
+    other = """kernel void other(device int* out) {
+      threadgroup int large[9000];
+      #pragma unroll
+      for (int k = 0; k < 4; ++k) { out[k] = large[k]; }
+    }"""
+    assert device.compute(other + kernel("*out = *a;"), np.float32([3]), np.float32([0])) == 3
 
 
 def test_atomics_count_across_threadgroups(device):
