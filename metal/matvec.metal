@@ -19,6 +19,9 @@ struct Matvec {
   static constant constexpr int lanes = Team < 32 ? Team : 32;  // of a team, in one SIMD group
   static constant constexpr int owners = pairs < lanes ? pairs : lanes;
   static constant constexpr int owned_pairs = pairs / owners;
+  static constant constexpr int width = Columns < 4 ? 2 : 4;
+
+  typedef vec<float, width> Floats;  // of neighbouring columns
 
   struct Shared {
     Total sums[Team > 32 ? Threads / 32 : 1][Rows * Columns];
@@ -36,7 +39,7 @@ struct Matvec {
       weights[c].load(operands, batch, min(column + c, operands.columns() - 1), chunk);
     }
     UNROLL for (int run = 0; run < Chunk::slices / Chunk::run_slices; ++run) {
-      float products[Rows][Columns] = {};
+      Floats products[Rows][Columns / width] = {};
       float inputs[Rows] = {};
       UNROLL for (int step = 0; step < Chunk::run_slices; ++step) {
         const int slice = run * Chunk::run_slices + step;
@@ -49,10 +52,10 @@ struct Matvec {
           inputs[r] += sum_of_eight(x[r]);
         }
         UNROLL for (int i = 0; i < 8; ++i) {
-          UNROLL for (int c = 0; c < Columns; ++c) {
-            const float code = weights[c].code(slice * 8 + i);
+          UNROLL for (int c = 0; c < Columns / width; ++c) {
+            const Floats codes = Chunk::template codes<width>(weights + c * width, slice * 8 + i);
             UNROLL for (int r = 0; r < Rows; ++r) {
-              products[r][c] = fma(code, x[r][i], products[r][c]);
+              products[r][c] = fma(codes, Floats(x[r][i]), products[r][c]);
             }
           }
         }
@@ -60,7 +63,7 @@ struct Matvec {
       UNROLL for (int i = 0; i < Rows * Columns; ++i) {
         const int r = i / Columns;
         const int c = i % Columns;
-        const float scaled = weights[c].scale(run) * products[r][c];
+        const float scaled = weights[c].scale(run) * products[r][c / width][c % width];
         sums[i] +=
             Total(Chunk::is_quantized ? fma(weights[c].offset(run), inputs[r], scaled) : scaled);
       }

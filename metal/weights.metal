@@ -1,7 +1,7 @@
 // The right operand of a matmul, a chunk of one column at a time.
 //
 // A chunk is some slices of 8 consecutive weights. Weight i stands for
-// `scale(run) * code(i) + offset(run)`, where a run is `run_slices` slices.
+// `scale(run) * code + offset(run)`, where a run is `run_slices` slices.
 
 #include "scalar.metal"
 
@@ -24,26 +24,41 @@ struct LowBitChunk {
   // On Apple's GPUs a shift or a conversion to float costs four times a mask or an addition. So
   // the stream is shifted only by half words, and a code is masked where it lies into the mantissa
   // of the power of two that gives its lowest bit the value 1. Subtracting that power is exact.
-  INLINE float code(int i) const {
-    const int word = i * Bits / 32;
+  template <typename Floats, typename Words>
+  static INLINE Floats unpack(Words word, Words next_word, int i) {
     const int shift = i * Bits % 16;
-    uint window = words[word];
+    Words window = word;
     if (i * Bits % 32 >= 16) {
-      window >>= 16;
+      window = word >> 16u;
       if (shift + Bits > 16) {
-        window |= words[(word + 1) % Bits] << 16;
+        window = window | (next_word << 16u);
       }
     }
     const uint power = uint(127 + 23 - shift) << 23;
     const uint mask = ((1u << Bits) - 1) << shift;
-    return as_type<float>((window & mask) | power) - as_type<float>(power);
+    return as_type<Floats>((window & mask) | power) - as_type<float>(power);
+  }
+
+  // Code i of each of `Width` chunks.
+  template <int Width>
+  static INLINE vec<float, Width> codes(thread const LowBitChunk* chunks, int i) {
+    vec<uint, Width> word;
+    vec<uint, Width> next_word;
+    UNROLL for (int n = 0; n < Width; ++n) {
+      word[n] = chunks[n].words[i * Bits / 32];
+      next_word[n] = chunks[n].words[(i * Bits / 32 + 1) % Bits];
+    }
+    return unpack<vec<float, Width>>(word, next_word, i);
   }
 
   INLINE float scale(int run) const { return scales[run]; }
 
   INLINE float offset(int run) const { return offsets[run]; }
 
-  INLINE float weight(int i) const { return fma(scale(i / Run), code(i), offset(i / Run)); }
+  INLINE float weight(int i) const {
+    const float code = unpack<float>(words[i * Bits / 32], words[(i * Bits / 32 + 1) % Bits], i);
+    return fma(scale(i / Run), code, offset(i / Run));
+  }
 };
 
 // 8 floating-point numbers.
@@ -67,11 +82,18 @@ struct DenseChunk {
     set(x);
   }
 
-  INLINE float code(int i) const { return float(quads[i / 4][i % 4]); }
+  template <int Width>
+  static INLINE vec<float, Width> codes(thread const DenseChunk* chunks, int i) {
+    vec<float, Width> result;
+    UNROLL for (int n = 0; n < Width; ++n) {
+      result[n] = chunks[n].weight(i);
+    }
+    return result;
+  }
 
   INLINE float scale(int) const { return 1.0f; }
 
   INLINE float offset(int) const { return 0.0f; }
 
-  INLINE float weight(int i) const { return code(i); }
+  INLINE float weight(int i) const { return float(quads[i / 4][i % 4]); }
 };
