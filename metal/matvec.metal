@@ -55,7 +55,7 @@ struct Matvec {
           UNROLL for (int c = 0; c < Columns / width; ++c) {
             const Floats codes = Chunk::template codes<width>(weights + c * width, slice * 8 + i);
             UNROLL for (int r = 0; r < Rows; ++r) {
-              products[r][c] = fma(codes, Floats(x[r][i]), products[r][c]);
+              products[r][c] = codes * x[r][i] + products[r][c];
             }
           }
         }
