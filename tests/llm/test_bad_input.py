@@ -155,6 +155,7 @@ def test_an_interrupted_write_leaves_the_old_file(monkeypatch, tmp_path):
     ("arguments", "cause"),
     [
         ([TEXT[:1000]], r"\d+ tokens, more than the context of 64"),
+        ([TEXT], "20,000 characters, far more than the context of 64"),
         ([""], "empty"),
         (["caf\udce9"], "utf-8"),
         (["Hi", "--temperature", "-1"], "temperature"),

@@ -27,12 +27,14 @@ def check_model(
         if parameter.dim() > 2:
             raise InputError(
                 f"{kind} cannot be exported: {name} has {parameter.dim()} dimensions, as in a "
-                "mixture of experts or a recurrent layer"
+                "mixture of experts, a recurrent layer or an image encoder"
             )
         if not all(extreme.isfinite() for extreme in parameter.aminmax()):
             raise InputError(f"the weight {name} holds a NaN or an infinity")
-    if len(tokenizer) > (known := model.get_input_embeddings().weight.shape[0]):
-        raise InputError(f"the tokenizer has {len(tokenizer)} tokens, but the model only {known}")
+    # Added tokens are not counted: a text model may share its tokenizer with one that sees images.
+    words, known = tokenizer.vocab_size, model.get_input_embeddings().weight.shape[0]
+    if words > known:
+        raise InputError(f"the tokenizer has {words} tokens, but the model only {known}")
 
     tokens = torch.tensor([tokenizer(_TEXT).input_ids[:_TOKENS]])
     with blaming_input(f"{kind} cannot be exported"):

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from anodize.errors import InputError
 from anodize.llm import source
-from anodize.llm.exported import ExportedModel
+from anodize.llm.exported import LONGEST_TOKEN, ExportedModel
 from anodize.llm.float32 import Float32Math
 from anodize.llm.progress import Progress, silent
 
@@ -34,6 +34,7 @@ def evaluate(
     The file runs one token at a time through the real runtime, so its cache is measured too.
     """
     start = model.tokenizer("").input_ids
+    text = text[: max_tokens * LONGEST_TOKEN]
     tokens = model.tokenizer(text, add_special_tokens=False).input_ids[:max_tokens]
     if len(tokens) < 2:
         raise InputError(f"the text has {len(tokens)} tokens; perplexity needs at least 2")

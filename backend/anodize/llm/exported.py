@@ -13,6 +13,9 @@ from anodize.errors import InputError, blaming_input
 from anodize.llm import description
 from anodize.pte import check_is_program
 
+# More characters than any token stands for. It bounds the text worth tokenizing, which is slow.
+LONGEST_TOKEN = 256
+
 
 class ExportedModel:
     """A file that `export_model` wrote, and the tokens that its cache now holds."""

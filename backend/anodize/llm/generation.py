@@ -10,7 +10,7 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from anodize.errors import InputError, blaming_input
-from anodize.llm.exported import ExportedModel
+from anodize.llm.exported import LONGEST_TOKEN, ExportedModel
 
 
 class Sampler:
@@ -88,8 +88,13 @@ class Conversation:
 
     def _encode(self, messages: list[dict[str, str]]) -> list[int]:
         tokenizer = self._model.tokenizer
+        text = "".join(message["content"] for message in messages)
+        if len(text) > self._model.context * LONGEST_TOKEN:
+            raise InputError(
+                f"the prompt has {len(text):,} characters, far more than the context of "
+                f"{self._model.context} tokens can hold"
+            )
         with blaming_input("cannot encode the prompt"):
-            text = "".join(message["content"] for message in messages)
             # The tokenizer's own complaint about bytes that are not UTF-8 does not say so.
             text.encode()
             if self._raw:

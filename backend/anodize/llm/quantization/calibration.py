@@ -48,12 +48,14 @@ def from_model(
             opening = tokenizer.apply_chat_template(question, add_generation_prompt=True).input_ids
         tokens[index, : len(opening)] = torch.tensor(opening[:length])
 
+    known = len(model.get_output_embeddings().weight)
+    special = [token for token in tokenizer.all_special_ids if token < known]
     cache = DynamicCache(config=model.config)
     for position in range(1, length):
         with Float32Math():
             logits = model(tokens[:, position - 1 : position], cache=cache, use_cache=True).logits
         # After an end of text, a chat model would fall into its usual greeting.
-        logits[:, -1, tokenizer.all_special_ids] = -torch.inf
+        logits[:, -1, special] = -torch.inf
         cumulative = (logits[:, -1] / _TEMPERATURE).softmax(-1).cumsum(-1)
         # torch.multinomial draws a number for every word of the vocabulary, at many times the cost.
         draws = torch.rand(_SEQUENCES, 1, generator=generator) * cumulative[:, -1:]
