@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 IS_SIMULATED = sys.platform != "darwin"
+NATIVE = "native"
 KERNELS = "kernels.zip"
 MANIFEST = "manifest"
 
@@ -36,6 +37,6 @@ def load(folder: Path, name: str) -> Any:
 def use_simulator(executor: str, kernel_cache: Path) -> None:
     """For the devices that this process and its children open from now on."""
     os.environ["ANODIZE_SIMULATOR_EXECUTOR"] = executor
-    os.environ["ANODIZE_SIMULATOR_CACHE"] = str(kernel_cache)
+    os.environ["ANODIZE_SIMULATOR_CACHE"] = str(kernel_cache.resolve())
     # The tests lint our kernels, and MLX's are not ours to judge.
     os.environ["ANODIZE_SIMULATOR_LINT"] = "off"

@@ -14,7 +14,6 @@ from benchmarks import noise
 from benchmarks.cases import Call
 from benchmarks.noise import Weights, Window
 
-NATIVE = Path(__file__).parent.parent / "backend/anodize/_native"
 _TIMEOUT_SECONDS = 600
 _DTYPES = {
     "Half": torch.float16,
@@ -55,6 +54,7 @@ class Outcome:
 
 
 def run(
+    native: Path,
     job: Job,
     calls: list[tuple[Method, Call]],
     repeats: int,
@@ -68,7 +68,7 @@ def run(
                 file.write(noise.bytes_of(piece.tensor()) if isinstance(piece, Window) else piece)
         pending = [["--call", method.name, *_write_inputs(call, folder)] for method, call in calls]
         while pending:
-            command = [NATIVE / "anodize_runner", "job.pte", "--outputs", "."]
+            command = [native.resolve() / "anodize_runner", "job.pte", "--outputs", "."]
             command += ["--repeat", str(repeats), *(word for call in pending for word in call)]
             finished = subprocess.run(
                 command,

@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import bundle, catalog, jobs, pytorch, references
 from benchmarks.cases import Call, Case, KernelCase, ModuleCase, sample
+from benchmarks.metal import Gpu
 from benchmarks.mlx.simulated import SimulatedMlx
 from benchmarks.work import Linear, weight_bytes
 
@@ -45,6 +46,7 @@ def measure(folder: Path, output: Path, patterns: list[str], peers: bool) -> lis
     manifest: bundle.Manifest = bundle.load(folder, bundle.MANIFEST)
     chosen = catalog.select(patterns, manifest.smoke)
     cases = {case.name: case for case in chosen if case.name in manifest.cases}
+    native = folder / bundle.NATIVE
     results = Results(output)
     for name, failure in manifest.failures.items():
         results.add(name, "anodize", partial(dict, failure=failure))
@@ -53,8 +55,10 @@ def measure(folder: Path, output: Path, patterns: list[str], peers: bool) -> lis
             zipfile.ZipFile(folder / bundle.KERNELS).extractall(kernels)
             bundle.use_simulator(manifest.executor, Path(kernels))
         for name in manifest.jobs:
-            _stage(name, results, partial(_run_job, bundle.load(folder, name), cases, results))
-        _stage("peers", results, partial(_run_peers, manifest, cases, results, peers))
+            _stage(
+                name, results, partial(_run_job, native, bundle.load(folder, name), cases, results)
+            )
+        _stage("peers", results, partial(_run_peers, native, manifest, cases, results, peers))
     return results.records
 
 
@@ -64,7 +68,7 @@ def _stage(name: str, results: Results, run: Callable[[], None]) -> None:
     print(f"{name}: {time.monotonic() - start:.1f} s", flush=True)
 
 
-def _run_job(job: jobs.Job, cases: Mapping[str, Case], results: Results) -> None:
+def _run_job(native: Path, job: jobs.Job, cases: Mapping[str, Case], results: Results) -> None:
     methods = [method for method in job.methods if method.case in cases]
     if not methods:
         return
@@ -105,7 +109,7 @@ def _run_job(job: jobs.Job, cases: Mapping[str, Case], results: Results) -> None
         return figures | errors
 
     repeats = _REPEATS.get(cases[methods[0].case].job, _DECODER_REPEATS)
-    for (method, call), outcome in zip(calls, jobs.run(job, calls, repeats), strict=True):
+    for (method, call), outcome in zip(calls, jobs.run(native, job, calls, repeats), strict=True):
         results.add(call.name, "anodize", partial(record, method, call, outcome))
 
 
@@ -118,11 +122,15 @@ def _amounts(case: Case, call: Call, method: jobs.Method) -> Record:
 
 
 def _run_peers(
-    manifest: bundle.Manifest, cases: Mapping[str, Case], results: Results, peers: bool
+    native: Path,
+    manifest: bundle.Manifest,
+    cases: Mapping[str, Case],
+    results: Results,
+    peers: bool,
 ) -> None:
     cold_bytes = catalog.SMOKE_COLD_BYTES if manifest.smoke else catalog.COLD_BYTES
     if bundle.IS_SIMULATED:
-        mlx = SimulatedMlx(manifest.mlx_sources, cold_bytes)
+        mlx = SimulatedMlx(Gpu(native), manifest.mlx_sources, cold_bytes)
     else:
         from benchmarks.mlx.installed import InstalledMlx
 

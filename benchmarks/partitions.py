@@ -4,6 +4,7 @@ That is the slow part of an export, and no kernel affects it, so it is kept on d
 """
 
 import hashlib
+import logging
 import pickle
 import warnings
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ from torch.export import ExportedProgram
 import anodize
 from benchmarks.cases import Case, Exported, ModuleCase
 from benchmarks.noise import Window
+
+# It warns of a symbol of its own making.
+logging.getLogger("executorch.exir.serde.export_serialize").setLevel(logging.ERROR)
 
 
 @dataclass

@@ -5,9 +5,8 @@ import shutil
 import zipfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files
 from pathlib import Path
-
-import ziglang
 
 from anodize import native
 from benchmarks import bundle, jobs
@@ -35,10 +34,10 @@ def prepare(
     _start_bundle(folder)
     manifest = bundle.Manifest(smoke, executor, [case.name for case in cases], {})
     if bundle.IS_SIMULATED:
-        os.environ["ANODIZE_SIMULATOR_ZIG"] = str(Path(ziglang.__file__).with_name("zig"))
+        os.environ["ANODIZE_SIMULATOR_ZIG"] = str(files("ziglang") / "zig")
         bundle.use_simulator("prepare" if executor == "nvidia" else executor, cache / executor)
         manifest.mlx_sources = sources.read()
-    gpu = Gpu() if bundle.IS_SIMULATED else None
+    gpu = Gpu(folder / bundle.NATIVE) if bundle.IS_SIMULATED else None
     device = gpu.name if gpu else native.device_name()
 
     builders: dict[str, JobBuilder] = {}
@@ -57,7 +56,7 @@ def prepare(
         job = builder.finish()
         for case in cases:
             if case.job == name and isinstance(case, DecoderCase) and case.is_run_on_cpu_too:
-                _run_on_cpu(job, case, cache)
+                _run_on_cpu(folder, job, case, cache)
         manifest.jobs.append(name.replace("/", "_"))
         bundle.save(folder, manifest.jobs[-1], job)
     if gpu:
@@ -72,7 +71,7 @@ def prepare(
 
 
 def _start_bundle(folder: Path) -> None:
-    """A bundle is laid out like the checkout, so the same code runs in both."""
+    """Kernels are compiled by the bundle's copy of the simulator, which is what will read them."""
     if folder.exists() and any(folder.iterdir()) and not (folder / ".bundle").exists():
         raise SystemExit(f"{folder} holds something other than a bundle")
     shutil.rmtree(folder, ignore_errors=True)
@@ -80,7 +79,7 @@ def _start_bundle(folder: Path) -> None:
     (folder / ".bundle").touch()
     code = Path(__file__).parent
     shutil.copytree(code, folder / code.name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copytree(jobs.NATIVE, folder / jobs.NATIVE.relative_to(code.parent))
+    shutil.copytree(native.DIRECTORY, folder / bundle.NATIVE)
 
 
 def _compile(gpu: Gpu, kernels: set[Kernel]) -> None:
@@ -92,14 +91,14 @@ def _compile(gpu: Gpu, kernels: set[Kernel]) -> None:
                 print(error)
 
 
-def _run_on_cpu(job: jobs.Job, case: DecoderCase, cache: Path) -> None:
+def _run_on_cpu(folder: Path, job: jobs.Job, case: DecoderCase, cache: Path) -> None:
     """Here, because the machine with the GPU may have no compiler for its CPU."""
     if bundle.IS_SIMULATED and job.methods:
-        settings = {"EXECUTOR": "cpu", "CACHE": str(cache / "cpu")}
+        settings = {"EXECUTOR": "cpu", "CACHE": str(cache.resolve() / "cpu")}
         environment = os.environ | {f"ANODIZE_SIMULATOR_{k}": v for k, v in settings.items()}
         method = job.methods[0]
-        outcomes = jobs.run(job, [(method, call) for call in case.calls()], 1, environment)
-        for outcome in outcomes:
+        calls = [(method, call) for call in case.calls()]
+        for outcome in jobs.run(folder / bundle.NATIVE, job, calls, 1, environment):
             if outcome.failure:
                 raise SystemExit(f"{case.name} failed on the CPU executor: {outcome.failure}")
             method.cpu_outputs.append(outcome.output)

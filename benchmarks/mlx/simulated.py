@@ -39,10 +39,10 @@ def _parts(work: Work) -> list[Linear | Attention]:
 
 
 class SimulatedMlx:
-    def __init__(self, sources: Mapping[str, str], cold_bytes: int) -> None:
+    def __init__(self, gpu: Gpu, sources: Mapping[str, str], cold_bytes: int) -> None:
         self.sources = sources
         self.cold_bytes = cold_bytes
-        self.gpu = Gpu()
+        self.gpu = gpu
         self.lengths = {kind: max(share * cold_bytes, 1 << 20) for kind, share in _POOLS.items()}
         self.cursors = dict.fromkeys(_POOLS, 0)
         self.pool = cache(self._pool)
