@@ -49,9 +49,11 @@ class Section:
 
     @property
     def reorders(self) -> bool:
-        first, second = self.results
         _, _, pair = pair_variables(self.matmuls[0], self.columns)
-        in_order = (first.indices[2], second.indices[2]) == (2 * pair, 2 * pair + 1)
+        in_order = all(
+            result.indices[2] in (column, _clamped(column, self.columns))
+            for result, column in zip(self.results, (2 * pair, 2 * pair + 1), strict=True)
+        )
         return len(self.matmuls) > 1 or not in_order
 
 
@@ -82,9 +84,11 @@ def fused_section(matmuls: Sequence[Matmul], loop: Loop) -> Section | None:
     for stores in _candidates(matmuls[0], columns, loop, loads):
         used = sc.loads_in(scalar for store in stores for scalar in store.scalars())
         results = [load for load in used if load.value in matmuls]
+        if len(results) == 1 and columns == 1:
+            results.append(Load(matmuls[0], (*results[0].indices[:2], 1)))
         if len(results) != 2:
             continue
-        results.sort(key=lambda load: (load.value.serial, ix.constant_part(load.indices[2])))
+        results.sort(key=lambda load: (load.value.serial, _first_column(load)))
         section = Section(tuple(matmuls), (results[0], results[1]), stores)
         if _is_valid(section):
             return section
@@ -104,9 +108,23 @@ def _candidates(
             for gap in sorted({1} | {gap for gap in gaps if gap and columns % (2 * gap) == 0}):
                 first = pair // gap * 2 * gap + pair % gap
                 yield tuple(
-                    _only_if(loop.store(place(batch, row, column)), ix.less(column, columns))
+                    _only_if(
+                        loop.store(place(batch, row, _clamped(column, columns))),
+                        ix.less(column, columns),
+                    )
                     for column in (first, first + gap)
                 )
+
+
+def _clamped(column: Index, columns: Index) -> Index:
+    """The last pair of an odd count reaches past its row, which views would carry into the next."""
+    return ix.minimum(column, columns - 1)
+
+
+def _first_column(load: Load) -> int:
+    """The most that it is for the first pair."""
+    column = load.indices[2]
+    return ix.high(ix.substitute(column, dict.fromkeys(ix.variables_of(column), 0)))
 
 
 def _only_if(store: Store, condition: Index) -> Store:

@@ -339,6 +339,12 @@ def _term_range(term: Term) -> tuple[int, int]:
 
 
 def _is_negative(index: Index) -> bool:
+    for monomial, scale in terms_of(index):
+        match monomial:
+            case (Operation(name="Minimum", on_host=False) as clamped,) if scale > 0:
+                limit = clamped.operands[1]
+                if on_host(limit) and _is_negative(index + (limit - from_atom(clamped)) * scale):
+                    return True
     return high(index) < 0 or (low(index) < 0 and high(extreme(index, largest=True)) < 0)
 
 
