@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from anodize.ir.values import Buffer
 from anodize.kernels.plan import Plan, plan
 from anodize.lowering.program import lower
+from anodize.passes.fold_scale import FoldScalePass
 from anodize.passes.narrow_states import narrow_states
 from anodize.payload import container
 from anodize.payload.builder import build_program, constant_buffers
@@ -53,8 +54,9 @@ def plan_methods(edge_programs: dict[str, list[ExportedProgram]]) -> dict[str, l
         for name in program.graph_signature.buffers_to_mutate.values()
     }
     methods = narrow_states(edge_programs, states)
+    fold = FoldScalePass(states)
     return {
-        method: [plan(lower(program, states)) for program in programs]
+        method: [plan(lower(fold(program).exported_program, states)) for program in programs]
         for method, programs in methods.items()
     }
 

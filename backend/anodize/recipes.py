@@ -23,6 +23,8 @@ class AnodizeRecipeType(RecipeType):
     FP16 = "fp16"
     # Weights of linear and embedding layers, plainly rounded. Takes `bits` and `group_size`.
     LOW_BIT = "low_bit"
+    # Static int8 with `AnodizeQuantizer`, calibrated on all of the example inputs.
+    INT8 = "int8"
 
     @classmethod
     def get_backend_name(cls) -> str:
@@ -61,9 +63,17 @@ def _low_bit(bits: int = 4, group_size: int = 32) -> ExportRecipe:
     )
 
 
+def _int8() -> ExportRecipe:
+    return ExportRecipe(
+        quantization_recipe=QuantizationRecipe(quantizers=[anodize.AnodizeQuantizer()]),
+        lowering_recipe=LoweringRecipe(partitioners=[anodize.AnodizePartitioner()]),
+    )
+
+
 _RECIPES: dict[RecipeType, Any] = {
     AnodizeRecipeType.FP16: _fp16,
     AnodizeRecipeType.LOW_BIT: _low_bit,
+    AnodizeRecipeType.INT8: _int8,
 }
 
 

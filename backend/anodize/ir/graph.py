@@ -43,6 +43,7 @@ class Graph:
     updates: dict[Source, Value] = field(default_factory=dict)  # each state's value after the call
     checks: list[Check] = field(default_factory=list)
     range_checks: list[RangeCheck] = field(default_factory=list)
+    shared: dict[object, object] = field(default_factory=dict)  # results that equal calls reuse
 
     def require(self, condition: Index, message: str, *values: Index) -> None:
         assert ix.on_host(condition)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
+from anodize.ir.affine import Quantized
 from anodize.ir.scalar import Load, Scalar
+from anodize.ir.templates import Matmul
 from anodize.ir.values import Loop, Map, Reduce, Source, Update, Value, axes
 
 MAX_OPERANDS = 20  # Metal has 31 buffer slots, and merged kernels need some too
@@ -57,8 +59,7 @@ def choose_stored(results: Sequence[Value]) -> list[Value]:
         readers = uses[value]
         if (
             isinstance(value, Map)
-            and not value.keep
-            and (value.keep is False or value.lineage <= MAX_RECOMPUTED_COST or _is_free(readers))
+            and _prefers_inlining(value, readers, kernels)
             and all(_fits(value, r, kernels[r], loads) for r, loads in readers.items())
         ):
             for reader, loads in readers.items():
@@ -72,6 +73,21 @@ def choose_stored(results: Sequence[Value]) -> list[Value]:
             if isinstance(value, Update):
                 queue(value.base)
     return list(reversed(kernels))
+
+
+def _prefers_inlining(
+    value: Map, readers: dict[Value, list[Load]], kernels: dict[Value, _Kernel]
+) -> bool:
+    if isinstance(value, Quantized) and len(readers) == 1:
+        # Codes are the smallest thing to store, unless their kernel can run their reader as well.
+        ((reader, loads),) = readers.items()
+        kernel = kernels[reader]
+        follows_another = any(isinstance(operand, Matmul) for operand in kernel.operands)
+        is_elementwise = len(loads) == 1 and kernel.row is None and reader.count == value.count
+        return isinstance(reader, Map) and is_elementwise and not follows_another
+    if value.keep is not None:
+        return not value.keep
+    return value.lineage <= MAX_RECOMPUTED_COST or _is_free(readers)
 
 
 def _is_free(readers: dict[Value, list[Load]]) -> bool:

@@ -10,13 +10,16 @@ import torch
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir import views
+from anodize.ir.affine import copy_narrow
 from anodize.ir.dtypes import DType
 from anodize.ir.folding import precomputed
 from anodize.ir.index import Index, Indices
 from anodize.ir.layout import innermost_axis
+from anodize.ir.products import multiply
 from anodize.ir.scalar import Scalar
-from anodize.ir.templates import SLICE, Matmul
-from anodize.ir.values import Constant, Map, Value, copy, reduce
+from anodize.ir.templates import SLICE
+from anodize.ir.values import Constant, Map, Value, reduce
+from anodize.lowering.quantized import precomputed_weight
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported, constant, tensor_of
 from anodize.lowering.windows import Window
@@ -80,7 +83,7 @@ def _convolve(
     last = views.permute(x, [0, *range(2, len(shape)), 1])
     is_channels_last = innermost_axis(x) == 1
     if is_matmul and channels % SLICE == 0 and not is_channels_last:
-        last, is_channels_last = copy(last), True
+        last, is_channels_last = copy_narrow(last), True
 
     def tap_and_channel(step: Index) -> Indices:
         if is_channels_last:
@@ -117,9 +120,9 @@ def _by_matmul(
         return patch(at[0], ix.unflatten(at[1], pixels), at[2])
 
     left = Map((groups, ix.product(pixels), depth), dtype, element, keep=False)
-    right = precomputed(views.reshape(matrix, (*batch, filters // groups, depth)))
+    right = precomputed_weight(views.reshape(matrix, (*batch, filters // groups, depth)))
     bias = None if bias is None else views.reshape(bias, (*batch, filters // groups))
-    product = Matmul(left, right, bias, dtype)
+    product = multiply(left, right, bias, dtype)
     return views.reshape(views.transpose(product, 0, 1), (*pixels, filters))
 
 
@@ -128,7 +131,7 @@ def _by_loop(
 ) -> Value:
     """[*pixels, filters], for depthwise filters and for integers."""
     filters, depth = matrix.shape
-    weights = precomputed(views.transpose(matrix))
+    weights = precomputed_weight(views.transpose(matrix))
 
     def term(at: Indices, step: Index) -> Scalar:
         return patch(at[-1] // (filters // groups), at[:-1], step) * weights.at((step, at[-1]))

@@ -3,31 +3,12 @@
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir import views
-from anodize.ir.scalar import Convert, Load
-from anodize.ir.templates import LowBit, Matmul
-from anodize.ir.values import Constant, Map, Value, axes
+from anodize.ir.products import multiply
+from anodize.ir.values import Map, Value
 from anodize.lowering.elementwise import pointwise
+from anodize.lowering.quantized import packed_cast
 from anodize.lowering.reductions import along
 from anodize.lowering.registry import Op, lowers
-
-
-def stored_matrix(matrix: Value) -> Value:
-    """The low-bit or constant matrix that `matrix` is a view of, in the same orientation."""
-    at = axes(matrix.shape)
-    element = matrix.at(at)
-    if isinstance(element, Load) and isinstance(element.value, Map):
-        inner = element.value.definition(element.indices)
-        if isinstance(inner, Convert) and inner.dtype.is_float:
-            element = inner.operands[0]
-    if not isinstance(element, Load):
-        return matrix
-    source = element.value
-    if isinstance(source, LowBit) and (element.indices, source.shape) == (at, matrix.shape):
-        return source
-    is_transposed = (element.indices[::-1], source.shape[::-1]) == (at, matrix.shape)
-    if isinstance(source, Constant) and source.dtype is matrix.dtype and is_transposed:
-        return Constant(source.data.T, source.dtype, source.buffer.file)
-    return matrix
 
 
 def product(op: Op, x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -39,13 +20,13 @@ def product(op: Op, x: Value, weight: Value, bias: Value | None = None) -> Value
         return _product_by_loop(op, x, weight, bias, (*batch, rows, columns, depth))
     if all(size == 1 for size in weight_batch):
         left = views.reshape(x, (1, ix.product(x.shape[:-1]), depth))
-        right = stored_matrix(views.reshape(weight, (columns, depth)))
+        right = packed_cast(views.reshape(weight, (columns, depth)))
     else:
         count = ix.product(batch)
         left = views.reshape(views.broadcast(x, (*batch, rows, depth)), (count, rows, depth))
         right = views.broadcast(weight, (*batch, columns, depth))
         right = views.reshape(right, (count, columns, depth))
-    return views.reshape(Matmul(left, right, bias, op.dtype), op.shape)
+    return views.reshape(multiply(left, right, bias, op.dtype), op.shape)
 
 
 def _product_by_loop(

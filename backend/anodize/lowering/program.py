@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from anodize.ir import index as ix
 from anodize.ir import views
+from anodize.ir.affine import Chosen
 from anodize.ir.graph import Argument, Graph
 from anodize.ir.positions import INT64_LIMIT
 from anodize.ir.values import Buffer, Constant, Origin, Region, Source, Value, made_by
@@ -208,5 +209,6 @@ class _Lowerer:
         elif isinstance(traced, torch.Tensor) and isinstance(result, Value):
             for traced_size, size in zip(traced.shape, result.shape, strict=True):
                 self.sizes.bind(traced_size, size, f"a size of the result of {place}")
-            expected = (dtype_of(traced.dtype), self.sizes.shape(traced))
+            dtype = _narrowed(traced) if isinstance(result, Chosen) else traced.dtype
+            expected = (dtype_of(dtype), self.sizes.shape(traced))
             assert (result.dtype, result.shape) == expected, f"{place}: {result.shape} {expected}"

@@ -1,6 +1,4 @@
-"""Dequantization. Every affine weight of up to 8 bits becomes the one packed format, `LowBit`."""
-
-from collections.abc import Sequence
+"""Every affine weight matrix of up to 8 bits becomes the one packed format, `LowBit`."""
 
 import numpy as np
 import torch
@@ -9,13 +7,23 @@ from anodize import bitstream
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir import views
+from anodize.ir.affine import (
+    LARGEST_CENTERED_CODE,
+    Dequantized,
+    Parameters,
+    RowScaled,
+    codes_under,
+    dequantized_under,
+    limits,
+)
 from anodize.ir.dtypes import DType
+from anodize.ir.folding import precomputed
 from anodize.ir.index import Index, Indices
-from anodize.ir.scalar import Scalar
+from anodize.ir.scalar import Convert, Load, Scalar
 from anodize.ir.templates import CHUNK, SLICE, LowBit
-from anodize.ir.values import Constant, Map, Value
+from anodize.ir.values import Constant, Map, Value, axes
 from anodize.lowering.registry import Op, lowers
-from anodize.lowering.tensors import Unsupported, constant, tensor_of
+from anodize.lowering.tensors import constant, tensor_of
 
 
 def as_words(stream: Value, bits: int, columns: Index) -> Value:
@@ -46,14 +54,30 @@ def low_bit(
     scales: Value,
     offsets: Value | None,
 ) -> Value:
-    for name, parameter in {"scale": scales, "offset": offsets}.items():
+    check_finite(op, scale=scales, offset=offsets)
+    return _matrix(op.dtype, stream, bits, group, columns, scales, offsets)
+
+
+def check_finite(op: Op, **parameters: Value | None) -> None:
+    for name, parameter in parameters.items():
         if isinstance(parameter, Constant) and not tensor_of(parameter).isfinite().all():
             raise ValueError(f"{op.place} has a {name} that is not finite")
+
+
+def _matrix(
+    dtype: DType,
+    stream: Value,
+    bits: int,
+    group: int,
+    columns: Index,
+    scales: Value,
+    offsets: Value | None,
+) -> Value:
     words = as_words(stream, bits, columns)
-    weight = LowBit((stream.shape[0], columns), op.dtype, bits, group, words, scales, offsets)
+    weight = LowBit((stream.shape[0], columns), dtype, bits, group, words, scales, offsets)
     if group % SLICE == 0 or scales.shape[1] == 1:
         return weight
-    return Map(weight.shape, op.dtype, lambda at: weight.definition(at), keep=False)
+    return Map(weight.shape, dtype, lambda at: weight.definition(at), keep=False)
 
 
 @lowers("anodize::dequantize", folds=False)
@@ -63,58 +87,70 @@ def dequantize(
     return low_bit(op, stream, bits, group, columns, scales, offsets)
 
 
-@lowers("torchao::dequantize_affine", folds=False)
-def dequantize_affine(
-    op: Op,
-    codes: Value,
-    block: Sequence[Index],
-    scales: Value,
-    zero_points: Value | None,
-    storage: torch.dtype,
-    lowest: int | None,
-    highest: int | None,
-    result: torch.dtype | None = None,
-) -> Value:
-    if any(ix.low(size) < 1 for size in block):
-        raise Unsupported("a block may be empty")
-    blocks = [size // length for size, length in zip(codes.shape, block, strict=True)]
-    operands = (codes, scales, zero_points or scales)
-    is_weight = len(block) == 2 and all(isinstance(operand, Constant) for operand in operands)
-    if is_weight and block[0] == 1 and codes.dtype.size == 1 and 0 not in codes.shape:
-        limits = torch.iinfo(storage)
-        lowest = limits.min if lowest is None else lowest
-        highest = limits.max if highest is None else highest
-        return _packed(op, codes, ix.high(block[1]), scales, zero_points, lowest, highest)
+def narrowest(tensor: Dequantized, bounds: tuple[int, int]) -> Value:
+    """Packed, if it is a constant matrix. `bounds` are those declared for its codes."""
+    codes, parameters = tensor.codes, tensor.parameters
+    scales, zeros = parameters.scales, parameters.zero_points
+    is_matrix = len(codes.shape) == 2 and codes.dtype.size == 1 and 0 not in codes.shape
+    if not (is_matrix and isinstance(codes, Constant) and isinstance(scales, Constant)):
+        return tensor
+    if not isinstance(zeros, Constant | None):
+        return tensor
 
-    def parameter(value: Value, at: Indices) -> Scalar:
-        place = [index // length for index, length in zip(at, block, strict=True)]
-        return value.at(ix.unflatten(ix.flatten(place, blocks), value.shape))
+    counts = [ix.high(count) for count in parameters.counts]
+    scale = tensor_of(scales).reshape(counts)
+    zero = torch.zeros(counts) if zeros is None else tensor_of(zeros).reshape(counts)
+    height, width = (ix.high(length) for length in parameters.block)
+    # The packed format has its groups along rows.
+    is_by_column = width == 1 and height > 1
+    if is_by_column:
+        codes = Constant(codes.data.T, codes.dtype, codes.buffer.file)
+        scale, zero, height, width = scale.T, zero.T, width, height
+    scale, zero = (part.repeat_interleave(height, dim=0) for part in (scale, zero))
+    weight = _packed(tensor.dtype, codes, width, scale, zero, bounds)
+    return views.transpose(weight) if is_by_column else weight
 
-    def element(at: Indices) -> Scalar:
-        code = sc.convert(codes.at(at), DType.float32)
-        centered = code if zero_points is None else code - parameter(zero_points, at)
-        return centered * parameter(scales, at)
 
-    return Map(op.shape, op.dtype, element, keep=False)
+def precomputed_weight(view: Value) -> Value:
+    """Like `precomputed`, and also for a view of a dequantized constant, which stays narrow."""
+    source = dequantized_under(view)
+    if source is None:
+        return precomputed(view)
+    old = source.parameters
+    general = axes(view.shape)
+    used = ix.variables_of(*old.place(old.scales, view.at(general).indices))
+    pairs = list(zip(general, view.shape, strict=True))
+    counts = tuple(size if ix.variables_of(axis) & used else 1 for axis, size in pairs)
+    block = tuple(1 if ix.variables_of(axis) & used else size for axis, size in pairs)
+
+    def moved(part: Value) -> Value:
+        if part.count == 1:
+            return part
+        return precomputed(Map(counts, part.dtype, lambda at: old.at(part, view.at(at).indices)))
+
+    codes = precomputed(codes_under(view, source))
+    if not isinstance(codes, Constant) or ix.product(counts) != old.scales.count:
+        return view
+    new = Parameters(block, counts, moved(old.scales), old.zero_points and moved(old.zero_points))
+    return narrowest(Dequantized(codes, new, view.dtype), limits(codes.dtype))
 
 
 def _packed(
-    op: Op, codes: Value, group: int, scales: Value, zeros: Value | None, lowest: int, highest: int
+    dtype: DType,
+    codes: Constant,
+    group: int,
+    scale: torch.Tensor,
+    zero: torch.Tensor,
+    bounds: tuple[int, int],
 ) -> Value:
     """`S*(code - zero)` is `S*q + Z` with `q = code - lowest` and `Z = S*(lowest - zero)`."""
-    assert isinstance(codes, Constant)
-    assert isinstance(scales, Constant)
-    rows, columns = codes.data.shape
+    lowest, highest = bounds
+    columns = codes.shape[1]
     file = codes.buffer.file
     # Only the declared range tells the width, but nothing makes the codes keep to it.
     lowest = min(lowest, int(codes.data.min()))
     bits = max(max(highest, int(codes.data.max())) - lowest, 1).bit_length()
-    scale = tensor_of(scales).reshape(rows, -1)
-    zero = (
-        tensor_of(zeros).reshape(rows, -1).float()
-        if isinstance(zeros, Constant)
-        else torch.zeros(())
-    )
+    zero = zero.float()
 
     offsets = None
     middle = 2 ** (bits - 1)
@@ -127,4 +163,27 @@ def _packed(
         offsets = constant(narrow if narrow.isfinite().all() else exact, file)
     unsigned = codes.data.view(np.uint8) - np.uint8(lowest % 256)
     stream = Constant(bitstream.pack(unsigned, bits), DType.uint8, file)
-    return low_bit(op, stream, bits, group, columns, constant(scale, file), offsets)
+    weight = _matrix(dtype, stream, bits, group, columns, constant(scale, file), offsets)
+    if not isinstance(weight, LowBit) or scale.shape[1] > 1 or not zero.equal(zero.round()):
+        return weight
+
+    magnitudes = (tensor_of(codes) - zero).abs_()
+    if magnitudes.max() > LARGEST_CENTERED_CODE:
+        return weight
+    ones = constant(torch.ones(scale.shape), file)
+    shifts = None if offsets is None else constant(lowest - zero, file)
+    integers = LowBit(weight.shape, DType.float16, bits, group, weight.words, ones, shifts)
+    return RowScaled(weight, integers, int(magnitudes.sum(1, dtype=torch.float64).max()))
+
+
+def packed_cast(weight: Value) -> Value:
+    """An 8-bit constant matrix that was merely cast to float, as `Int8WeightOnlyConfig` has it."""
+    match weight.at(axes(weight.shape)):
+        case Convert(operands=(Load(value=Constant() as codes, indices=at),)):
+            is_transposed = (at[::-1], codes.shape[::-1]) == (axes(weight.shape), weight.shape)
+            if is_transposed and codes.dtype in (DType.int8, DType.uint8):
+                matrix = Constant(codes.data.T, codes.dtype, codes.buffer.file)
+                ones = torch.ones(len(matrix.data), 1)
+                bounds = limits(codes.dtype)
+                return _packed(weight.dtype, matrix, len(codes.data), ones, 0 * ones, bounds)
+    return weight
