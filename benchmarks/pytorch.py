@@ -15,7 +15,7 @@ _REPEATS = 7
 
 def copy_bandwidth() -> dict[str, object]:
     source = torch.rand(1 << 28, device="cuda")
-    microseconds = _replayed([partial(torch.empty_like(source).copy_, source)] * 4)
+    microseconds = _timed(partial(torch.empty_like(source).copy_, source))
     return {"bytes_per_us": 2 * source.nbytes / microseconds}
 
 

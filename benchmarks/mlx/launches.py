@@ -51,9 +51,9 @@ def _linear(work: Linear, source: str, at: Operands) -> Candidates:
         return f"{name}<{options}>", [Launch(kernel, arguments, grid, threads)]
 
     if rows <= _VECTOR_ROWS:
-        is_fast = depth % (256 if work.bits >= 6 else 512) == 0
-        name = "qmv_fast" if is_fast else "qmv"
-        yield candidate(name, "false, false", (rows, columns // 8, 1), (32, 2, 1), False)
+        # MLX keeps its fast kernel for multiples of 512, but it gives the right answer for others.
+        for name in ["qmv_fast"] + ["qmv"] * (depth % 512 != 0):
+            yield candidate(name, "false, false", (rows, columns // 8, 1), (32, 2, 1), False)
     if 1 < rows <= _VECTOR_ROWS:
         height = min(rows, 4)
         grid = (rows // height, columns // 8, 1)

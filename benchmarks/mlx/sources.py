@@ -1,7 +1,7 @@
 """MLX's Metal kernels, from the headers in its wheel, as sources that the simulator can compile.
 
-The one change is to say how their pointers are aligned. MLX reads neighbouring elements one at a
-time, and without that knowledge LLVM would not merge the loads.
+The one change to them is to say how their pointers are aligned. MLX reads neighbouring elements one
+at a time, and without that knowledge LLVM would not merge the loads.
 """
 
 import importlib.metadata
@@ -34,7 +34,7 @@ template <bool is_first, typename First, typename Second> struct ConditionalType
 struct AnyLocations { operator ulong2(); operator ulong3(); };
 template <typename... Arguments> AnyLocations elem_to_loc_broadcast(Arguments...);
 
-// Two things that Metal has and the simulator lacks: a vector of eight, and an expression here.
+// Apple's compiler has this type, though the specification does not.
 template <>
 struct alignas(16) __msl::vec<half, 8> {
   half elements[8];
@@ -42,7 +42,25 @@ struct alignas(16) __msl::vec<half, 8> {
   vec(int) : elements{} {}
   half operator[](int index) const { return elements[index]; }
 };
-#define max_total_threads_per_threadgroup(count) max_total_threads_per_threadgroup(128)
+
+// The simulator's simd_sum first asks which lanes are running. In these kernels all are.
+METAL_FUNC float sum_of_all_lanes(float value) {
+  for (ushort mask = 16; mask > 0; mask /= 2) {
+    value += simd_shuffle_xor(value, mask);
+  }
+  return value;
+}
+#define simd_sum sum_of_all_lanes
+
+// MLX widens its operands to float, which is cheap on Apple's GPUs and several times slower on
+// NVIDIA's. This gives it the same matrix instruction as Anodize's half-precision kernels get.
+METAL_FUNC simdgroup_half8x8 narrowed(simdgroup_float8x8 matrix) {
+  simdgroup_half8x8 result;
+  result.thread_elements() = half2(matrix.thread_elements());
+  return result;
+}
+#define simdgroup_multiply_accumulate(sum, left, right, addend) \\
+  simdgroup_multiply_accumulate(sum, narrowed(left), narrowed(right), addend)
 
 // The pointer is a whole number of `bytes` from the start of its buffer.
 template <int bytes, typename Pointer>
