@@ -7,6 +7,7 @@ where it is used.
 import copy
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -193,6 +194,7 @@ class ModuleCase:
     tolerance: float = KERNEL_TOLERANCE
     flops: int = 0  # for the floor, which is otherwise that of reading and writing
     copies: int = 4  # in a row, each with weights of its own
+    compiling: Callable[[], AbstractContextManager] = nullcontext  # to turn a feature off
     job = "modules"
 
     def export(self) -> Exported:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from fnmatch import fnmatch
 
-from benchmarks import modules
+from benchmarks import integer, modules
 from benchmarks.cases import Case, DecoderCase, KernelCase
 from benchmarks.work import Linear, Model
 
@@ -36,6 +36,7 @@ def _full() -> list[Case]:
         DecoderCase(short, (32,), chunk=32, is_run_on_cpu_too=True),
         *(DecoderCase(model, (128, 2048), chunk=512) for model in MODELS),
         *modules.CASES,
+        *integer.CASES,
     ]
 
 
@@ -46,6 +47,7 @@ def _smoke() -> list[Case]:
         *(KernelCase(work, SMOKE_COLD_BYTES) for work in kernels),
         DecoderCase(tiny, (32,), chunk=32),
         *modules.SMOKE_CASES,
+        *integer.SMOKE_CASES,
     ]
 
 

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from types import SimpleNamespace
@@ -24,7 +25,7 @@ from anodize.payload.expressions import evaluate
 from anodize.payload.weights import PAGE, pack_weights
 from anodize.preprocess import plan_methods
 from benchmarks import noise, tiles
-from benchmarks.cases import Call, Case
+from benchmarks.cases import Call, Case, ModuleCase
 from benchmarks.hollow import HollowWeights
 from benchmarks.jobs import Job, Method
 from benchmarks.metal import Kernel
@@ -59,7 +60,8 @@ class JobBuilder:
         self, case: Case, partition: Partition, settings: Mapping[str, int], profiles: bool
     ) -> None:
         hollow = HollowWeights(partition)
-        with tiles.overridden(settings), hollow.left_unread():
+        compiling = case.compiling if isinstance(case, ModuleCase) else nullcontext
+        with tiles.overridden(settings), hollow.left_unread(), compiling():
             [compiled] = plan_methods({"": [partition.program]})[""]
         program, weights = self._build(compiled, hollow, case.copies)
         method = Method("", case.name, tiles.describe(settings), weights, _memory(compiled))
