@@ -1,8 +1,7 @@
 # Metal for Linux. Link `anodize_simulator` in place of the Metal and Foundation frameworks.
 find_package(Threads REQUIRED)
-# Static, so that a wheel needs neither where it is installed.
+# Static, so that a wheel does not need this version of Boost where it is installed.
 find_library(boost_context libboost_context.a REQUIRED)
-find_library(seccomp libseccomp.a REQUIRED)
 
 include_directories(.)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
@@ -21,7 +20,7 @@ target_link_libraries(anodize_msl_lint PRIVATE anodize_simulator)
 # could not work inside the worker's confinement.
 file(GLOB worker_sources CONFIGURE_DEPENDS worker/*.cpp)
 add_executable(anodize_gpu_worker ${worker_sources})
-target_link_libraries(anodize_gpu_worker PRIVATE ${boost_context} ${seccomp} m)
+target_link_libraries(anodize_gpu_worker PRIVATE ${boost_context} seccomp m)
 target_compile_options(anodize_gpu_worker PRIVATE -O2 -fno-sanitize=all)
 target_link_options(anodize_gpu_worker PRIVATE -fno-sanitize=all
                     "LINKER:--no-as-needed,--export-dynamic-symbol=anodize_*")

@@ -26,8 +26,12 @@ const Arguments kThisCpu = {"--target=x86_64-linux-gnu", "-march=native",
 const Arguments kThisCpu = {"--target=aarch64-linux-gnu", "-mcpu=native", "-mno-outline-atomics"};
 #endif
 const Arguments kCpuFlags = {
-    "-std=gnu++17", "-O2", "-fPIC", "-fno-plt", "-fstack-clash-protection", "-fconvergent-functions",
-    "-fno-asynchronous-unwind-tables", "-mllvm", "-inline-threshold=1000"};
+    "-std=gnu++17", "-O2", "-fPIC", "-fno-plt", "-fstack-clash-protection",
+    "-fconvergent-functions", "-fno-asynchronous-unwind-tables",
+    "-mllvm", "-inline-threshold=1000"};
+// Checks that trap need no run-time library, so they work inside the confined worker.
+const Arguments kSanitizerFlags = {"-fsanitize=undefined,local-bounds", "-fno-sanitize=function",
+                                   "-fsanitize-trap=all"};
 // Apple's compiler inlines everything, and unrolls far more than LLVM does by default.
 const Arguments kPtxFlags = {
     "--target=nvptx64-nvidia-cuda", "-march=sm_80", "--cuda-feature=+ptx80", "-std=gnu++17", "-O3",
@@ -216,8 +220,11 @@ const Kernel* Source::find(std::string_view name) const {
 
 CompiledKernel Source::compile(const Kernel& kernel, const Constants& constants) const {
   bool is_cpu = settings_.target == Target::Cpu;
-  Arguments flags = with_common_flags(is_cpu ? kThisCpu + kCpuFlags : kPtxFlags);
-  std::string cpp = rewrite_as_cpp(tokens_, kernels_, kernel, constants);
+  Arguments checks = settings_.sanitize ? kSanitizerFlags : Arguments();
+  Arguments flags = with_common_flags(is_cpu ? kThisCpu + kCpuFlags + checks : kPtxFlags);
+  // A CPU keeps matrices in memory, so unrolling their loops would only triple the time to compile.
+  bool keep_pragmas = !is_cpu || !mentions("simdgroup_multiply_accumulate");
+  std::string cpp = rewrite_as_cpp(tokens_, kernels_, kernel, constants, keep_pragmas);
   std::string key = cache_key(flags + Arguments{cpp, is_cpu ? cpu_features() : ""});
   std::string code = cache_.get(key, [&] {
     ++counters.compilations;

@@ -13,7 +13,8 @@ struct CompilerSettings {
   Target target = Target::Cpu;
   std::filesystem::path cache;
   bool lint = true;
-  int cpu_seconds = 0;  // for each run of a tool
+  bool sanitize = false;  // on the CPU, undefined behaviour traps
+  int cpu_seconds = 0;    // for each run of a tool
 };
 
 struct BufferArgument {

@@ -236,6 +236,13 @@ class Rewriter {
     }
   }
 
+  // Pragmas are hints about loops. They become comments.
+  void drop_pragmas(int index) {
+    for (size_t at; (at = spaces_[index].find("#pragma")) != std::string::npos;) {
+      spaces_[index].replace(at, 1, "//");
+    }
+  }
+
   // Only the requested kernel is compiled, into its entry point.
   void keep_only(const Kernel& kept) {
     for (const Kernel& kernel : kernels_) {
@@ -251,13 +258,10 @@ class Rewriter {
   }
 
  private:
-  // The pragmas between the tokens go too.
   void erase(int first, int end) {
     for (int index = first; index < end; ++index) {
       output_[index].clear();
-      for (size_t at; (at = spaces_[index].find("#pragma")) != std::string::npos;) {
-        spaces_[index].replace(at, 1, "//");
-      }
+      drop_pragmas(index);
     }
   }
 
@@ -328,8 +332,11 @@ void rewrite_common(Rewriter& rewriter, const Constants& constants) {
 }  // namespace
 
 std::string rewrite_as_cpp(const Tokens& tokens, const std::vector<Kernel>& kernels,
-                           const Kernel& kernel, const Constants& constants) {
+                           const Kernel& kernel, const Constants& constants, bool keep_pragmas) {
   Rewriter rewriter(tokens, kernels);
+  if (!keep_pragmas) {
+    rewriter.each(&Rewriter::drop_pragmas);
+  }
   rewriter.each(&Rewriter::address_space_as_cpp);
   rewriter.each(&Rewriter::check_pointer_cast);
   rewrite_common(rewriter, constants);

@@ -12,7 +12,7 @@ using Constants = std::map<int, std::string>;
 
 // C++ without address spaces, and an entry point that calls `kernel`.
 std::string rewrite_as_cpp(const Tokens& tokens, const std::vector<Kernel>& kernels,
-                           const Kernel& kernel, const Constants& constants);
+                           const Kernel& kernel, const Constants& constants, bool keep_pragmas);
 
 // C++ for OpenCL, in which clang checks the address spaces. It is never run.
 // The caller defines __THREAD as the space that stands for `thread`.

@@ -47,7 +47,10 @@ int timeout_seconds() {
 }
 
 std::filesystem::path cache_folder() {
-  const passwd* user = getpwuid(geteuid());
+  passwd entry;
+  passwd* user = nullptr;
+  char strings[4096];
+  getpwuid_r(geteuid(), &entry, strings, sizeof(strings), &user);
   std::string home = environment("HOME", user ? user->pw_dir : "");
   std::string caches = environment("XDG_CACHE_HOME", home + "/.cache");
   return environment("ANODIZE_SIMULATOR_CACHE", caches + "/anodize/kernels");
@@ -67,6 +70,7 @@ Settings read_settings() {
       .compiler = {.target = executor == Executor::Cpu ? Target::Cpu : Target::Ptx,
                    .cache = cache_folder(),
                    .lint = choose("ANODIZE_SIMULATOR_LINT", {"on", "off"}) == 0,
+                   .sanitize = choose("ANODIZE_SIMULATOR_SANITIZE", {"off", "on"}) == 1,
                    .cpu_seconds = timeout_seconds()},
       .timeout_seconds = timeout_seconds(),
       .prepared_name = environment("ANODIZE_SIMULATOR_GPU_NAME", "NVIDIA H100 80GB HBM3"),

@@ -52,8 +52,11 @@ WorkerProcess::WorkerProcess(const Settings& settings, int heap)
   int sockets[2];
   checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets), "create a socket");
   socket_.emplace(sockets[0]);
+  timeval patience = {.tv_sec = timeout_seconds_};  // with a worker that has stopped reading
+  checked(setsockopt(*socket_, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience)),
+          "set a socket's timeout");
   start(settings.executor, heap, Descriptor(sockets[1]));
-  processor_name_ = untrusted_text(await_reply().text);
+  processor_name_ = untrusted_text(await_reply(0).text);
 }
 
 WorkerProcess::~WorkerProcess() {
@@ -92,17 +95,17 @@ Reply WorkerProcess::call(Request& request) {
   if (!send_request(*socket_, request)) {
     throw cause_of_death();
   }
-  return await_reply();
+  return await_reply(request.dispatches.size());
 }
 
 // The watchdog allows each dispatch its own time, since a CPU may need minutes for a whole prompt.
-Reply WorkerProcess::await_reply() {
+Reply WorkerProcess::await_reply(size_t dispatches) {
   uint32_t running = 0;
   long waited_milliseconds = 0;
   for (pollfd reply = {*socket_, POLLIN, 0};
        TEMP_FAILURE_RETRY(poll(&reply, 1, kPollMilliseconds)) <= 0;) {
     waited_milliseconds += kPollMilliseconds;
-    if (uint32_t now = status().running_dispatch; now > running) {
+    if (uint32_t now = status().running_dispatch; now > running && now < dispatches) {
       running = now;
       waited_milliseconds = 0;
     } else if (waited_milliseconds >= timeout_seconds_ * 1000L) {
@@ -110,7 +113,7 @@ Reply WorkerProcess::await_reply() {
       throw GpuFailure(GpuError::Timeout,
                        "it ran for " + std::to_string(timeout_seconds_) +
                            " s, the limit set by ANODIZE_SIMULATOR_TIMEOUT",
-                       running);
+                       status().running_dispatch);
     }
   }
   Reply reply;
@@ -135,6 +138,9 @@ GpuFailure WorkerProcess::cause_of_death() {
       return {GpuError::PageFault, "it touched memory outside its buffers and variables", running};
     case SIGSYS:
       return {GpuError::Internal, "it made a system call, which a kernel may not", running};
+    case SIGILL:
+    case SIGTRAP:
+      return {GpuError::Internal, "it did something whose behaviour is undefined", running};
     case SIGFPE:
       return {GpuError::Internal, "it divided an integer by zero", running};
     default:

@@ -39,7 +39,7 @@ class WorkerProcess {
  private:
   StatusPage& status() const { return *reinterpret_cast<StatusPage*>(status_page_.data()); }
   void start(Executor executor, int heap, int socket);
-  Reply await_reply();
+  Reply await_reply(size_t dispatches);
   int stop();
   GpuFailure cause_of_death();
 

@@ -5,26 +5,26 @@
 
 // Lifts the scalar overloads declared so far to vectors.
 #define __LIFT(name, ...) \
-  return __msl::map<N>([](auto... scalars) { return name(scalars...); }, __VA_ARGS__);
+  __msl::map<N>([](auto... scalars) { return name(scalars...); }, __VA_ARGS__)
 #define __VECTOR metal::vec<T, N>
 #define __LIFT1(name)              \
   template <class T, int N>        \
   __INLINE auto name(__VECTOR x) { \
-    __LIFT(name, x)                \
+    return __LIFT(name, x);        \
   }
 #define __LIFT2(name)                                                      \
   template <class T, int N>                                                \
   __INLINE auto name(__VECTOR x, __msl::same<__VECTOR> y) {                \
-    __LIFT(name, x, y)                                                     \
+    return __LIFT(name, x, y);                                             \
   }                                                                        \
   template <class S, class T, int N, __msl::when<__msl::splats<S, T>> = 0> \
   __INLINE auto name(S x, __VECTOR y) {                                    \
-    __LIFT(name, __VECTOR(x), y)                                           \
+    return __LIFT(name, __VECTOR(x), y);                                   \
   }
 #define __LIFT3(name)                                                                \
   template <class T, int N>                                                          \
   __INLINE auto name(__VECTOR x, __msl::same<__VECTOR> y, __msl::same<__VECTOR> z) { \
-    __LIFT(name, x, y, z)                                                            \
+    return __LIFT(name, x, y, z);                                                    \
   }
 
 // Defines a function of x (y, z) for float, for half by way of float, and for their vectors.
@@ -120,16 +120,18 @@ __FLOAT1(sign, x > 0 ? 1.0f : x < 0 ? -1.0f : x == 0 ? x : 0.0f)
 __FLOAT2(step, y < x ? 0.0f : 1.0f)
 __FLOAT3(mix, x + (y - x) * z)
 __PREDICATE(isnan) __PREDICATE(isinf) __PREDICATE(isfinite) __PREDICATE(signbit)
-    // clang-format on
 
-    template <class T, __msl::when<is_arithmetic_v<T>> = 0>
-    __INLINE T select(T otherwise, T chosen, bool condition) {
+template <class T, __msl::when<is_arithmetic_v<T>> = 0>
+__INLINE T select(T otherwise, T chosen, bool condition) {
   return condition ? chosen : otherwise;
 }
+// clang-format on
+
 template <class T, int N>
 __INLINE vec<T, N> select(vec<T, N> otherwise, vec<T, N> chosen,
-                          __msl::same<vec<bool, N>> condition){
-    __LIFT(select, otherwise, chosen, condition)}
+                          __msl::same<vec<bool, N>> condition) {
+  return __LIFT(select, otherwise, chosen, condition);
+}
 
 __INLINE bool any(bool x) {
   return x;

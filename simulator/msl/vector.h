@@ -11,32 +11,55 @@ using stored = metal::conditional_t<is_same_v<T, bool>, uchar,
 template <class T>
 using computed = metal::conditional_t<is_same_v<T, bfloat>, float, stored<T>>;
 
+// x86-64 passes a small struct in integer registers, and the shifts that pack a vector into them
+// survive inlining. A struct with a misaligned member is passed in memory, which leaves no trace.
+struct __attribute__((packed)) misaligned {
+  char first;
+  short second;
+};
+template <class T>
+using in_memory = metal::conditional_t<sizeof(T) >= 2, misaligned, T>;
+
+// clang-format off
 // `Whole` gives a vector its size and alignment; a packed one has none of its own.
 template <class T, int N, class Whole>
 struct components {
   static_assert(N == 2, "a vector has 2, 3 or 4 components");
-  // clang-format off
-  union { struct { T x, y; }; struct { T r, g; }; T __elements[2]; Whole __whole; };
-  // clang-format on
+  union {
+    struct { T x, y; };
+    struct { T r, g; };
+    T __elements[2];
+    Whole __whole;
+    in_memory<T> __unused;
+  };
   components() = default;
   __INLINE constexpr components(T x, T y, T, T) : x(x), y(y) {}
 };
 template <class T, class Whole>
 struct components<T, 3, Whole> {
-  // clang-format off
-  union { struct { T x, y, z; }; struct { T r, g, b; }; T __elements[3]; Whole __whole; };
-  // clang-format on
+  union {
+    struct { T x, y, z; };
+    struct { T r, g, b; };
+    T __elements[3];
+    Whole __whole;
+    in_memory<T> __unused;
+  };
   components() = default;
   __INLINE constexpr components(T x, T y, T z, T) : x(x), y(y), z(z) {}
 };
 template <class T, class Whole>
 struct components<T, 4, Whole> {
-  // clang-format off
-  union { struct { T x, y, z, w; }; struct { T r, g, b, a; }; T __elements[4]; Whole __whole; };
-  // clang-format on
+  union {
+    struct { T x, y, z, w; };
+    struct { T r, g, b, a; };
+    T __elements[4];
+    Whole __whole;
+    in_memory<T> __unused;
+  };
   components() = default;
   __INLINE constexpr components(T x, T y, T z, T w) : x(x), y(y), z(z), w(w) {}
 };
+// clang-format on
 
 template <class T, int N>
 struct vec;

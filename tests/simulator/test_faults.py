@@ -88,6 +88,22 @@ def test_a_missing_barrier_gives_a_wrong_answer_whichever_group_writes(cpu, barr
     assert (reader == 5).all() == (barrier == BARRIER)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "int own[4] = {{}}; own[{}] = 1; out[i] = own[i % 4];",
+        "out[i] = 2147483644 + int({});",
+        "out[i] = 1u << ({} * 8);",
+        "out[i] = int({} * 6e8f);",
+    ],
+)
+def test_undefined_behaviour_is_an_error_when_sanitizing(open_device, body):
+    device = open_device(executor="cpu", sanitize="on")
+    run(device, body.format("(i % 4)"))
+    with pytest.raises(MetalError, match="undefined"):
+        run(device, body.format("(i % 5)"))
+
+
 def test_a_kernel_that_never_ends_times_out(open_device):
     hang = kernel("while (((volatile device int*)out)[0] == 0) {}")
     open_device(executor="cpu").pipeline(hang)  # the limit holds for the compiler too
