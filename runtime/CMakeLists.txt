@@ -1,5 +1,16 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_library(anodize_objects OBJECT ${sources})
+
+set(package "${PROJECT_SOURCE_DIR}/backend/anodize")
+file(GLOB compiler CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/metal/*.metal" "${package}/ir/*.py"
+     "${package}/kernels/*.py" "${package}/ops/*.py" "${package}/payload/*.py")
+set(compile_out_variants "${PROJECT_SOURCE_DIR}/cmake/compile_out_variants.py"
+                         "${generated}/program_generated.py")
+add_custom_command(
+  OUTPUT "${generated}/out_variants.inc"
+  COMMAND "${Python_EXECUTABLE}" -B ${compile_out_variants} "${generated}/out_variants.inc"
+  DEPENDS ${compiler} ${compile_out_variants})
+
+add_library(anodize_objects OBJECT ${sources} "${generated}/out_variants.inc")
 target_include_directories(anodize_objects PUBLIC include)
 target_link_libraries(anodize_objects PUBLIC executorch::runtime metal_cpp anodize_schema)
 target_compile_options(anodize_objects PRIVATE -fno-exceptions -ffunction-sections -Wall -Wextra)

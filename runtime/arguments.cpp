@@ -27,8 +27,9 @@ Error check_type(const Argument& argument, const EValue& value) {
   REQUIRE(value.isTensor(), InvalidArgument, "\"%s\" must be a tensor", name);
   const Tensor& tensor = value.toTensor();
   const auto dtype = static_cast<ScalarType>(argument.dtype());
-  REQUIRE(tensor.scalar_type() == dtype, InvalidArgument, "\"%s\" has dtype %s, and must have %s",
-          name, toString(tensor.scalar_type()), toString(dtype));
+  REQUIRE(tensor.scalar_type() == dtype || argument.dtype() == kAnyType, InvalidArgument,
+          "\"%s\" has dtype %s, and must have %s", name, toString(tensor.scalar_type()),
+          toString(dtype));
   const size_t rank = elements(argument.sizes()).size();
   REQUIRE(tensor.sizes().size() == rank, InvalidArgument,
           "\"%s\" has %zu dimensions, and must have %zu", name, tensor.sizes().size(), rank);

@@ -6,6 +6,7 @@
 
 #include "executor.h"
 #include "loaded_program.h"
+#include "out_variants.h"
 
 namespace anodize {
 namespace {
@@ -125,13 +126,17 @@ class AnodizeBackend final : public BackendInterface {
   }
 };
 
+Error register_all() {
+  TRY(register_backend({"AnodizeBackend", new AnodizeBackend}));
+  return register_out_variants();
+}
+
 [[maybe_unused]] const uint32_t registered_at_load = anodize_register();
 
 }  // namespace
 }  // namespace anodize
 
 uint32_t anodize_register() {
-  static const auto result =
-      executorch::runtime::register_backend({"AnodizeBackend", new anodize::AnodizeBackend});
+  static const auto result = anodize::register_all();
   return static_cast<uint32_t>(result);
 }

@@ -1,11 +1,14 @@
 #include "device.h"
 
 #include <anodize/anodize.h>
+#include <unistd.h>
 
 namespace anodize {
 namespace {
 
 constexpr size_t kPageBytes = 16 << 10;
+// Making a buffer maps its pages for the GPU, which is worth it only in place of a long copy.
+constexpr size_t kSmallestLoan = 64 << 10;
 
 const Device* open_device() {
   AutoreleasePool pool;
@@ -55,6 +58,15 @@ bool Buffer::wrap(std::span<const uint8_t> bytes) {
                                                           MTL::ResourceStorageModeShared, nullptr));
   length_ = metal_ ? bytes.size() : 0;
   return length_ != 0;
+}
+
+bool Loan::take(std::span<const uint8_t> bytes) {
+  // The system's own pages, which are known to be mapped, even if they are smaller than Metal's.
+  static const size_t page = getpagesize();
+  start = reinterpret_cast<uintptr_t>(bytes.data()) % page;
+  const size_t length = (start + bytes.size() + page - 1) / page * page;
+  return bytes.size() >= kSmallestLoan && start % Buffer::kAlignment == 0 &&
+         length <= Device::get().max_buffer_length && pages.wrap({bytes.data() - start, length});
 }
 
 }  // namespace anodize

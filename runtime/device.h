@@ -47,4 +47,13 @@ class Buffer {
   size_t length_ = 0;
 };
 
+// A tensor's memory, lent to the GPU for one call.
+struct Loan {
+  // Wraps the pages that `bytes` lie in. False if Metal does not allow it, or a copy is quicker.
+  bool take(std::span<const uint8_t> bytes);
+
+  Buffer pages;
+  size_t start = 0;  // of the tensor, within the pages
+};
+
 }  // namespace anodize

@@ -22,6 +22,10 @@ class Executor {
   // With `time_each`, every launch runs alone and records its time.
   Error run(Arguments arguments, bool time_each = false);
 
+  // The same, but the GPU reads large inputs where they lie, if Metal allows. Nothing refers to
+  // them after the call.
+  Error run_in_place(Arguments arguments);
+
   const schema::Program& program() const { return payload_.program(); }
   std::span<const Launch> latest_launches() const { return launches_; }
 
@@ -38,9 +42,10 @@ class Executor {
   };
   struct Slot {
     Window window;
-    uint32_t offset;  // expression
-    uint32_t length;  // expression
-    State* state;     // null in any other region
+    uint32_t offset;   // expression
+    uint32_t length;   // expression
+    State* state;      // null in any other region
+    const Loan* loan;  // null unless it is an input
     bool writes;
   };
 
@@ -66,6 +71,8 @@ class Executor {
   Queue queue_;
 
   std::vector<Buffer> inputs_;
+  std::vector<Loan> loans_;  // by input: one that is taken stands in for the buffer
+  bool takes_loans_ = false;
   std::vector<Buffer> outputs_;
   Buffer arena_;
   Buffer fault_;

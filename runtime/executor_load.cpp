@@ -21,6 +21,7 @@ Error Executor::load_buffers() {
   for (const schema::Argument* input : *program().inputs()) {
     TRY(inputs_.emplace_back().reserve(input->capacity(), input->name()->c_str()));
   }
+  loans_.resize(inputs_.size());
   for (const schema::Argument* output : *program().outputs()) {
     TRY(outputs_.emplace_back().reserve(output->capacity(), output->name()->c_str()));
   }
@@ -43,8 +44,10 @@ Error Executor::load_steps() {
     parameter_count += elements(dispatch.parameters()).size();
     for (const schema::Binding* binding : *dispatch.bindings()) {
       const bool is_state = binding->region() == Region::State;
+      const bool is_input = binding->region() == Region::Input;
       slots_.push_back({ET_UNWRAP(window_of(*binding)), binding->offset(), binding->length(),
                         is_state ? storage_.states[binding->index()].get() : nullptr,
+                        is_input ? &loans_[binding->index()] : nullptr,
                         binding->access() != schema::Access::Read});
     }
   }

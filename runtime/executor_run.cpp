@@ -1,4 +1,5 @@
 // What an executor does for each call.
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -40,6 +41,14 @@ Error Executor::run(Arguments arguments, bool time_each) {
   return error;
 }
 
+Error Executor::run_in_place(Arguments arguments) {
+  takes_loans_ = true;
+  const Error error = run(arguments);
+  takes_loans_ = false;
+  std::ranges::fill(loans_, Loan());
+  return error;
+}
+
 Error Executor::prepare(Arguments inputs, Arguments outputs) {
   Stopwatch stopwatch(totals().host_seconds);
   TRY(accept_inputs(program(), inputs, values_));
@@ -51,8 +60,11 @@ Error Executor::prepare(Arguments inputs, Arguments outputs) {
   }
   for (size_t index = 0; index < inputs.size(); ++index) {
     if (const size_t length = bytes_of(*inputs[index])) {
-      TRY(inputs_[index].reserve(length, "input"));
-      std::memcpy(contents(inputs_[index]), inputs[index]->toTensor().const_data_ptr(), length);
+      const auto* bytes = static_cast<const uint8_t*>(inputs[index]->toTensor().const_data_ptr());
+      if (!takes_loans_ || !loans_[index].take({bytes, length})) {
+        TRY(inputs_[index].reserve(length, "input"));
+        std::memcpy(contents(inputs_[index]), bytes, length);
+      }
     }
   }
   if (program().faults()->size() > 0) {
@@ -108,15 +120,17 @@ Error Executor::plan(const Step& step) {
 }
 
 Error Executor::bind(const Slot& slot, Launch& launch, size_t position) {
+  const bool is_lent = slot.loan && slot.loan->pages.metal();
+  const Window window = is_lent ? Window{&slot.loan->pages, -slot.loan->start} : slot.window;
   // Unsigned, so that a negative offset or length is out of bounds.
-  const uint64_t offset = values_[slot.offset] - slot.window.origin;
+  const uint64_t offset = values_[slot.offset] - window.origin;
   const uint64_t length = values_[slot.length];
   if (length == 0) {
     launch.buffers[position] = placeholder_.metal();
     launch.offsets[position] = position * kPlaceholderStride;
     return Error::Ok;
   }
-  const Buffer& buffer = *slot.window.buffer;
+  const Buffer& buffer = *window.buffer;
   REQUIRE(offset % Buffer::kAlignment == 0 && offset <= buffer.length() &&
               length <= buffer.length() - offset,
           InvalidProgram,

@@ -15,6 +15,9 @@ namespace anodize {
 constexpr size_t kBufferSlots = 31;
 constexpr size_t kMaxParameters = 4096 / sizeof(int32_t);
 
+// An argument's dtype, when the program's own checks decide which it may have.
+constexpr int8_t kAnyType = -1;
+
 class Payload {
  public:
   // Checks the checksum, then the flatbuffer, then its meaning. Keeps a copy of `bytes`.

@@ -128,8 +128,10 @@ class Validator {
       TRY(within(sizes.size(), 0, "dimensions in a number"));
       return expression(argument.value());
     }
-    REQUIRE(executorch::runtime::isValid(static_cast<ScalarType>(argument.dtype())), InvalidProgram,
-            "\"%s\" has the unknown dtype %d", argument.name()->c_str(), argument.dtype());
+    REQUIRE(argument.dtype() == kAnyType ||
+                executorch::runtime::isValid(static_cast<ScalarType>(argument.dtype())),
+            InvalidProgram, "\"%s\" has the unknown dtype %d", argument.name()->c_str(),
+            argument.dtype());
     TRY(within(sizes.size(), kTensorDimensionLimit, "dimensions in one tensor"));
     const auto order = elements(argument.dim_order());
     bool is_permutation = order.size() == sizes.size();

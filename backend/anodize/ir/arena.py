@@ -37,3 +37,13 @@ def plan_arena(uses: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, Index], I
         for spans in taken[first : last + 1]:
             spans.append((offset, offset + lengths[buffer]))
     return offsets, max((end for spans in taken for _, end in spans), default=0)
+
+
+def stack_arena(uses: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, Index], Index]:
+    """For sizes with no upper bound: the buffers lie end to end, at their sizes in each call."""
+    offsets: dict[Buffer, Index] = {}
+    end: Index = 0
+    for buffer in dict.fromkeys(buffer for buffers in uses for buffer in buffers):
+        offsets[buffer] = end
+        end += ix.ceil_divide(buffer.length, ALIGNMENT) * ALIGNMENT
+    return offsets, end

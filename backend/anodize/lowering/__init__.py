@@ -8,6 +8,7 @@ from anodize.lowering import (  # noqa: F401
     elementwise,
     extremes,
     indexing,
+    low_bit_ops,
     matmul,
     norms,
     pooling,

@@ -5,7 +5,6 @@ import torch
 
 from anodize import bitstream
 from anodize.ir import index as ix
-from anodize.ir import scalar as sc
 from anodize.ir import views
 from anodize.ir.affine import (
     LARGEST_CENTERED_CODE,
@@ -18,31 +17,13 @@ from anodize.ir.affine import (
 )
 from anodize.ir.dtypes import DType
 from anodize.ir.folding import precomputed
-from anodize.ir.index import Index, Indices
-from anodize.ir.scalar import Convert, Load, Scalar
-from anodize.ir.templates import CHUNK, SLICE, LowBit
+from anodize.ir.index import Index
+from anodize.ir.scalar import Convert, Load
+from anodize.ir.templates import SLICE, LowBit
 from anodize.ir.values import Constant, Map, Value, axes
+from anodize.ir.words import as_words
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import constant, tensor_of
-
-
-def as_words(stream: Value, bits: int, columns: Index) -> Value:
-    """Rows of a bit stream in bytes, as 32-bit words padded to whole chunks."""
-    rows, length = stream.shape
-    words = ix.ceil_divide(columns, CHUNK) * bits
-    if isinstance(stream, Constant):
-        padding = ix.high(4 * words - length)
-        padded = np.pad(stream.data, ((0, 0), (0, padding))) if padding else stream.data
-        return Constant(np.ascontiguousarray(padded).view("<u4"), DType.uint32, stream.buffer.file)
-
-    def word(at: Indices) -> Scalar:
-        result = sc.literal(0, DType.uint32)
-        for byte in range(4):
-            part = sc.convert(views.padded_at(stream, (at[0], 4 * at[1] + byte)), DType.uint32)
-            result = sc.apply("|", result, sc.apply("<<", part, 8 * byte))
-        return result
-
-    return Map((rows, words), DType.uint32, word, keep=False)
 
 
 def low_bit(

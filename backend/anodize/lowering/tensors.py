@@ -21,6 +21,10 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return _IR_TYPES[dtype]
 
 
+def torch_type(dtype: DType) -> torch.dtype:
+    return _TORCH_TYPES[dtype]
+
+
 def constant(tensor: torch.Tensor, file: str | None = None) -> Constant:
     """Shares the tensor's memory."""
     dtype = dtype_of(tensor.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from anodize.ir import index as ix
-from anodize.ir.arena import plan_arena
+from anodize.ir.arena import plan_arena, stack_arena
 from anodize.ir.graph import Argument
 from anodize.ir.index import Index
 from anodize.ir.values import Buffer, Region, Value
@@ -26,8 +26,11 @@ def constant_buffers(plan: Plan) -> Iterator[Buffer]:
         yield from (buffer for buffer in launch.bindings if buffer.data is not None)
 
 
-def build_program(plan: Plan, places: Mapping[Buffer, tuple[Chunk, int]]) -> schema.ProgramT:
-    return _Builder(plan, places).program()
+def build_program(
+    plan: Plan, places: Mapping[Buffer, tuple[Chunk, int]], is_bounded: bool = True
+) -> schema.ProgramT:
+    """Unless sizes have useful upper bounds, memory is reserved by each call instead of at load."""
+    return _Builder(plan, places, is_bounded).program()
 
 
 def _table(kind: type[T], /, **fields: Any) -> T:
@@ -42,7 +45,10 @@ def _number(numbers: dict[T, int], item: T) -> int:
 
 
 class _Builder:
-    def __init__(self, plan: Plan, places: Mapping[Buffer, tuple[Chunk, int]]) -> None:
+    def __init__(
+        self, plan: Plan, places: Mapping[Buffer, tuple[Chunk, int]], is_bounded: bool
+    ) -> None:
+        self.is_bounded = is_bounded
         self.plan = plan
         self.places = places
         self.texts: dict[str, int] = {}
@@ -51,7 +57,7 @@ class _Builder:
         self.kernels: dict[tuple[str, tuple[int, ...], tuple[tuple[str, int], ...]], int] = {}
         self.expressions = ExpressionTable(self.text)
         self.expression = self.expressions.add
-        self.arena_offsets, self.arena_length = plan_arena(
+        self.arena_offsets, self.arena_length = (plan_arena if is_bounded else stack_arena)(
             [[b for b in launch.bindings if b.region is Region.Arena] for launch in plan.launches]
         )
 
@@ -123,7 +129,7 @@ class _Builder:
             dtype=content.dtype.scalar_type,
             sizes=[self.expression(sizes[dimension]) for dimension in sorted(sizes)],
             dimOrder=list(argument.dim_order),
-            capacity=ix.high(content.count) * content.dtype.size,
+            capacity=ix.high(content.count) * content.dtype.size if self.is_bounded else 0,
         )
 
     def state(self, buffer: Buffer) -> schema.StateT:

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-// Registers "AnodizeBackend" with ExecuTorch and returns an ExecuTorch error code, 0 for success.
+// Registers "AnodizeBackend" and the out variants, and returns an ExecuTorch error code, or 0.
 // Loading the library does the same, but a linker may drop a library that nothing refers to.
 // Calling it again is harmless.
 ANODIZE_EXPORT uint32_t anodize_register(void);
