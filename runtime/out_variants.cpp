@@ -6,6 +6,7 @@
 #include <executorch/runtime/kernel/kernel_runtime_context.h>
 #include <executorch/runtime/kernel/operator_registry.h>
 
+#include <algorithm>
 #include <mutex>
 
 #include "executor.h"
@@ -63,8 +64,11 @@ void kernel(KernelRuntimeContext& context, Span<EValue*> stack) {
 
 Error register_out_variants() {
   for (const Kernel& kernel : kKernels) {
-    // A second registration of a name would abort the process.
-    if (!registry_has_op_function(kernel.name_)) {
+    // A second registration would abort the process, and registry_has_op_function logs each miss.
+    const auto has_name = [&](const Kernel& other) {
+      return std::string_view(other.name_) == kernel.name_;
+    };
+    if (std::ranges::none_of(get_registered_kernels(), has_name)) {
       TRY(register_kernel(kernel));
     }
   }

@@ -55,7 +55,7 @@ def run(family: Family, arguments: Sequence[Any]) -> torch.Tensor:
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.numel() == 0:
-        return tensor.new_empty(1)  # Metal has no empty buffer
+        return tensor.new_empty(WIDEST_ACCESS)  # Metal has no empty buffer
     if tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % WIDEST_ACCESS == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -85,7 +85,7 @@ def _steps(family: Family, description: tuple[int, ...]) -> _Steps:
     return _Steps(
         [value(size) for size in variant.result.shape],
         torch_type(variant.result.dtype),
-        {b: max(value(b.length), 1) for b in buffers if b.region is Region.Arena},
+        {b: max(value(b.length), WIDEST_ACCESS) for b in buffers if b.region is Region.Arena},
         [_dispatch(launch, value) for launch in launches],
     )
 
