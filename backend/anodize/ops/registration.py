@@ -62,7 +62,7 @@ def define_fake(operator: Operator, empty_result: Kernel) -> None:
 
 
 def define_autocast(operator: Operator, rule: Callable[..., torch.Tensor]) -> None:
-    """`rule` takes autocast's dtype, the arguments and the constants, and runs with autocast off."""
+    """`rule` takes autocast's dtype, the arguments and the constants. Autocast is off inside."""
 
     def kernel(device: str, key: torch._C.DispatchKeySet, *arguments: Any) -> torch.Tensor:
         with torch._C._ExcludeDispatchKeyGuard(key):
