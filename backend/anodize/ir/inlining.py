@@ -10,7 +10,7 @@ from anodize.ir import scalar as sc
 from anodize.ir.affine import Quantized
 from anodize.ir.scalar import Load, Scalar
 from anodize.ir.templates import Matmul
-from anodize.ir.values import Loop, Map, Reduce, Source, Update, Value, axes
+from anodize.ir.values import Loop, Map, Reduce, Source, Update, Value, axes, resolve
 
 MAX_OPERANDS = 20  # Metal has 31 buffer slots, and merged kernels need some too
 MAX_INLINED = 48  # evaluations in one kernel: Apple's instruction cache is small
@@ -72,7 +72,22 @@ def choose_stored(results: Sequence[Value]) -> list[Value]:
             note(value, value.sample())
             if isinstance(value, Update):
                 queue(value.base)
-    return list(reversed(kernels))
+    for value in kernels:
+        value.inlined = _is_cast_of_stored(value, uses)
+    return [value for value in reversed(kernels) if not value.inlined]
+
+
+def _is_cast_of_stored(value: Value, uses: dict[Value, dict[Value, list[Load]]]) -> bool:
+    """Such a cast would be a dispatch of its own, where its readers can cast as they load."""
+    if not isinstance(value, Map) or value.keep or not value.sample():
+        return False
+    cast = resolve(value.sample()[0])
+    if not (isinstance(cast, sc.Convert) and cast.dtype.is_float):
+        return False
+    load = resolve(cast.operands[0])
+    if not isinstance(load, Load) or load.value.inlined or any(sc.lookups_in(load.indices)):
+        return False
+    return not isinstance(load.value, Matmul) or len(uses[load.value]) > 1  # else it is an epilogue
 
 
 def _prefers_inlining(
