@@ -51,13 +51,15 @@ struct Attention {
   }
 
   INLINE float dot_key(int h, thread const float (&key)[key_slices][8]) const {
+    // A long chain of dependent additions is cut into eight.
+    const int chains = key_slices > 2 ? 8 : 1;
     float parts[8] = {};
     UNROLL for (int s = 0; s < key_slices; ++s) {
       UNROLL for (int i = 0; i < 8; ++i) {
-        parts[i] = fma(queries[h][s][i], key[s][i], parts[i]);
+        parts[i % chains] = fma(queries[h][s][i], key[s][i], parts[i % chains]);
       }
     }
-    return reduce_lanes<Sum, 1, Team>(sum_of_eight(parts));
+    return reduce_lanes<Sum, 1, Team>(chains == 1 ? parts[0] : sum_of_eight(parts));
   }
 
   // Takes in the keys `first`, `first + Threads / Team`, ... that lie before `end`.
@@ -84,9 +86,11 @@ struct Attention {
         const float product = dot_key(h, keys[k]);
         scores[k] =
             key < end ? operands.score(at.batch, at.head + h, at.query, key, product) : -INFINITY;
-        peak = maximum(peak, scores[k]);
+        peak = max(peak, scores[k]);
       }
-      rescale(h, peak);
+      if (peak > peaks[h]) {
+        rescale(h, peak);
+      }
       UNROLL for (int k = 0; k < Keys; ++k) {
         const float weight = rescaling(scores[k], peak);
         totals[h] = fma(weight, masses[k], totals[h]);

@@ -38,6 +38,10 @@ struct Matvec {
     UNROLL for (int c = 0; c < Columns; ++c) {
       weights[c].load(operands, batch, min(column + c, operands.columns() - 1), chunk);
     }
+    typename Chunk::template Bundle<width> bundles[Columns / width];
+    UNROLL for (int c = 0; c < Columns / width; ++c) {
+      bundles[c].set(weights + c * width);
+    }
     UNROLL for (int run = 0; run < Chunk::slices / Chunk::run_slices; ++run) {
       Floats products[Rows][Columns / width] = {};
       float inputs[Rows] = {};
@@ -53,7 +57,7 @@ struct Matvec {
         }
         UNROLL for (int i = 0; i < 8; ++i) {
           UNROLL for (int c = 0; c < Columns / width; ++c) {
-            const Floats codes = Chunk::template codes<width>(weights + c * width, slice * 8 + i);
+            const Floats codes = bundles[c].codes(slice * 8 + i);
             UNROLL for (int r = 0; r < Rows; ++r) {
               products[r][c] = codes * x[r][i] + products[r][c];
             }
@@ -79,8 +83,10 @@ struct Matvec {
       const bool is_upper = (lane & distance) != 0;
       UNROLL for (int i = 0; i < Rows * Columns / 2; ++i) {
         if (i < kept) {
-          const Total given = is_upper ? sums[i] : sums[i + kept];
-          sums[i] = (is_upper ? sums[i + kept] : sums[i]) + exchange(given, distance);
+          const Total lower = sums[i];
+          const Total upper = sums[i + kept];
+          sums[i] =
+              select(lower, upper, is_upper) + exchange(select(upper, lower, is_upper), distance);
         }
       }
     }
@@ -121,7 +127,7 @@ struct Matvec {
   static INLINE float pick(thread const T* array, int position) {
     T picked = array[0];
     UNROLL for (int i = 1; i < Count; ++i) {
-      picked = position == i ? array[i * Stride] : picked;
+      picked = select(picked, array[i * Stride], position == i);
     }
     return float(picked);
   }

@@ -3,7 +3,7 @@
 #include "scalar.metal"
 
 template <typename T, int Lines, int Length>
-struct Tile {
+struct alignas(16) Tile {
   // The padding spreads a column over the memory banks.
   static constant constexpr int stride = Length + 16 / int(sizeof(T));
 

@@ -11,6 +11,7 @@ struct LowBitChunk {
   static constant constexpr int slices = 4;
   static constant constexpr int run_slices = Run / 8;
   static constant constexpr bool is_quantized = true;
+  static constant constexpr uint exponent_bits = 0x7f800000u;
 
   uint words[Bits];
   float scales[32 / Run];
@@ -21,42 +22,55 @@ struct LowBitChunk {
     operands.codes(batch, column, chunk, words, scales, offsets);
   }
 
-  // On Apple's GPUs a shift or a conversion to float costs four times a mask or an addition. So
-  // the stream is shifted only by half words, and a code is masked where it lies into the mantissa
-  // of the power of two that gives its lowest bit the value 1. Subtracting that power is exact.
-  template <typename Floats, typename Words>
-  static INLINE Floats unpack(Words word, Words next_word, int i) {
-    const int shift = i * Bits % 16;
-    Words window = word;
-    if (i * Bits % 32 >= 16) {
-      window = word >> 16u;
-      if (shift + Bits > 16) {
-        window = window | (next_word << 16u);
+  // On Apple's GPUs a shift or a conversion to float costs four times a mask or an addition. So the
+  // stream is shifted only by half words, into windows whose exponent bits are all set. One mask
+  // then turns a code, where it lies, into the mantissa of the power of two that gives its lowest
+  // bit the value 1. Subtracting that power is exact.
+  INLINE uint window(int half_word) const {
+    uint bits = words[half_word / 2];
+    if (half_word % 2 == 1) {
+      bits >>= 16;
+      if (16 % Bits != 0) {
+        bits |= words[(half_word / 2 + 1) % Bits] << 16;
       }
     }
-    const uint power = uint(127 + 23 - shift) << 23;
-    const uint mask = ((1u << Bits) - 1) << shift;
-    return as_type<Floats>((window & mask) | power) - as_type<float>(power);
+    return bits;
   }
 
-  // Code i of each of `Width` chunks.
-  template <int Width>
-  static INLINE vec<float, Width> codes(thread const LowBitChunk* chunks, int i) {
-    vec<uint, Width> word;
-    vec<uint, Width> next_word;
-    UNROLL for (int n = 0; n < Width; ++n) {
-      word[n] = chunks[n].words[i * Bits / 32];
-      next_word[n] = chunks[n].words[(i * Bits / 32 + 1) % Bits];
-    }
-    return unpack<vec<float, Width>>(word, next_word, i);
+  template <typename Floats, typename Words>
+  static INLINE Floats unpack(Words window, int i) {
+    const int shift = i * Bits % 16;
+    const uint power = uint(127 + 23 - shift) << 23;
+    const uint mask = ((1u << Bits) - 1) << shift;
+    return as_type<Floats>(window & (mask | power)) - as_type<float>(power);
   }
+
+  // The chunks of `Width` columns, to be unpacked side by side.
+  template <int Width>
+  struct Bundle {
+    vec<uint, Width> windows[2 * Bits];
+
+    INLINE void set(thread const LowBitChunk* chunks) {
+      UNROLL for (int half_word = 0; half_word < 2 * Bits; ++half_word) {
+        vec<uint, Width> bits;
+        UNROLL for (int n = 0; n < Width; ++n) {
+          bits[n] = chunks[n].window(half_word);
+        }
+        windows[half_word] = bits | exponent_bits;
+      }
+    }
+
+    INLINE vec<float, Width> codes(int i) const {
+      return unpack<vec<float, Width>>(windows[i * Bits / 16], i);
+    }
+  };
 
   INLINE float scale(int run) const { return scales[run]; }
 
   INLINE float offset(int run) const { return offsets[run]; }
 
   INLINE float weight(int i) const {
-    const float code = unpack<float>(words[i * Bits / 32], words[(i * Bits / 32 + 1) % Bits], i);
+    const float code = unpack<float>(window(i * Bits / 16) | exponent_bits, i);
     return fma(scale(i / Run), code, offset(i / Run));
   }
 };
@@ -83,13 +97,17 @@ struct DenseChunk {
   }
 
   template <int Width>
-  static INLINE vec<float, Width> codes(thread const DenseChunk* chunks, int i) {
-    vec<float, Width> result;
-    UNROLL for (int n = 0; n < Width; ++n) {
-      result[n] = chunks[n].weight(i);
+  struct Bundle {
+    vec<float, Width> weights[8];
+
+    INLINE void set(thread const DenseChunk* chunks) {
+      UNROLL for (int i = 0; i < 8 * Width; ++i) {
+        weights[i / Width][i % Width] = chunks[i % Width].weight(i / Width);
+      }
     }
-    return result;
-  }
+
+    INLINE vec<float, Width> codes(int i) const { return weights[i]; }
+  };
 
   INLINE float scale(int) const { return 1.0f; }
 

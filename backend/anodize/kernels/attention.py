@@ -34,7 +34,17 @@ def launch_attention(attention: Attention, faults: list[str]) -> Iterator[Launch
         rows = ix.minimum(attention.batch * attention.queries, MAX_SPLIT_QUERIES)
         splits = per_device(lambda device: _splits(device, attention))
         partials = Partials.allocate(rows, attention.heads, splits, attention.value_size)
-        yield _by_query(attention, faults, guard, "split", partials)
+        shared = _heads_sharing_keys(attention)
+
+        def is_crowded(device: Device) -> Index:
+            """Then bandwidth is the limit, and heads should share loads rather than run abreast."""
+            threads = rows * attention.heads * _splits(device, attention) * device.attention_threads
+            return ix.less(2 * device.busy_threads, threads) if shared > 1 else 0
+
+        if (abreast := per_device(lambda d: is_split(d) * ix.negated(is_crowded(d)))) != 0:
+            yield _by_query(attention, faults, abreast, "split", partials)
+        if (together := per_device(lambda d: is_split(d) * is_crowded(d))) != 0:
+            yield _by_query(attention, faults, together, "split, grouped", partials, shared)
         yield _by_query(partials.merged(attention), faults, guard, "merge")
     if (guard := per_device(is_tiled)) != 0:
         yield _tiled(attention, faults, guard)
@@ -46,7 +56,8 @@ def _splits(device: Device, attention: Attention) -> Index:
     keys = window.end - window.start
     keys = ix.clamp(keys, 1, attention.keys) if ix.on_host(keys) else attention.keys
     splits = ix.clamp(ix.ceil_divide(keys, device.keys_per_split), 1, MAX_SPLITS)
-    return ix.select(ix.at_most(attention.batch * attention.queries, MAX_SPLIT_QUERIES), splits, 1)
+    is_narrow = ix.at_most(attention.batch * attention.queries, MAX_SPLIT_QUERIES)
+    return ix.select(is_narrow * ix.less(device.unsplit_keys, keys), splits, 1)
 
 
 def _heads_sharing_keys(attention: Attention) -> int:
@@ -71,6 +82,7 @@ def _by_query(
     guard: Index,
     variant: str = "by query",
     partials: Partials | None = None,
+    heads: int = 1,
 ) -> Launch:
     def choose(device: Device) -> dict[str, int]:
         slices = power_of_two_above(-(-attention.largest_size // SLICE))
@@ -79,8 +91,6 @@ def _by_query(
         return {"KEYS": keys, "TEAM": team, "THREADS": device.attention_threads}
 
     tile = tile_per_device(choose)
-    # A short context is bound by latency, so its heads run side by side; a long one by bandwidth.
-    heads = _heads_sharing_keys(attention) if partials else 1
     splits = partials.peaks.shape[2] if partials else 1
     kernel = AttentionOperands(attention, faults).with_element_stores(partials)
     return kernel.launch(

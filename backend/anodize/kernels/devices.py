@@ -34,14 +34,16 @@ class Device:
     matvec_threads: int
     matvec_columns: int  # for each team, when the matrix is large enough to fill the GPU
     matvec_rows: int  # for each team, when there is more than one
-    some_rows: int  # up to this many, it takes the flat tile
-    flat_tile: MatmulTile
+    some_rows: int  # up to this many, it takes the thin kernel
+    thin_columns: int  # for each threadgroup, when the matrix is large enough to fill the GPU
+    thin_simd_groups: int
     matmul_tiles: tuple[MatmulTile, ...]  # the first that fills the GPU, or the last
 
     few_queries: int  # up to this many, attention takes one query at a time
     attention_threads: int
     attention_keys: int  # that a team has in flight
-    keys_per_split: int  # a longer stretch of keys is shared among threadgroups
+    unsplit_keys: int  # a longer stretch of keys is shared among threadgroups
+    keys_per_split: int
     attention_simd_groups: int  # of the tiled kernel
 
 
@@ -57,23 +59,28 @@ APPLE = Device(
     matvec_columns=4,
     matvec_rows=4,
     some_rows=32,
-    flat_tile=MatmulTile(16, 32, 128, 1, 1, 4),
+    thin_columns=16,
+    thin_simd_groups=4,
     matmul_tiles=(MatmulTile(64, 64, 64, 2, 2, 1), MatmulTile(32, 32, 64, 2, 2, 1)),
     few_queries=8,
     attention_threads=256,
     attention_keys=2,
-    keys_per_split=512,
+    unsplit_keys=512,
+    keys_per_split=256,
     attention_simd_groups=4,
 )
 NVIDIA = replace(
     APPLE,
     name="NVIDIA",
     busy_threads=65536,
-    matvec_columns=8,
-    flat_tile=MatmulTile(16, 32, 256, 1, 1, 8),
+    few_rows=2,
+    matvec_rows=2,
+    thin_columns=32,
+    thin_simd_groups=8,
     matmul_tiles=(MatmulTile(64, 64, 64, 2, 2, 1), MatmulTile(32, 32, 128, 1, 1, 4)),
     attention_keys=4,
-    keys_per_split=256,
+    unsplit_keys=384,
+    keys_per_split=128,
 )
 CPU = replace(
     APPLE,
@@ -86,7 +93,7 @@ CPU = replace(
     few_queries=NEVER,
     attention_threads=1,
     attention_keys=1,
-    keys_per_split=NEVER,
+    unsplit_keys=NEVER,
 )
 NAMED_DEVICES = [NVIDIA, CPU]
 

@@ -1,4 +1,4 @@
-"""Launches `matvec.metal` for one row or a few, and `matmul.metal` for more."""
+"""Picks `matvec.metal` for a few rows, `thin_matmul.metal` for some, `matmul.metal` for many."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -22,6 +22,7 @@ from anodize.kernels.matmul_operands import MatmulOperands
 T = TypeVar("T")
 
 UNBOUNDED = 2**20
+THIN_TURN = 128  # of the depth, that a SIMD group of the thin kernel takes at a time
 MAX_IDLE_PERCENT = 30  # of a team's turns along the depth
 NARROWEST_TEAM = 8  # that still reads whole cache lines
 
@@ -40,16 +41,20 @@ def launch_matmul(step: MatmulStep, faults: list[str]) -> Iterator[Launch]:
 
         return per_device(on)
 
+    def some_rows(device: Device) -> int:
+        """The thin kernel adds up only in fp32."""
+        return max(device.few_rows, device.some_rows * operands.matmul.total_type.is_float)
+
     if (guard := ix.at_most(rows, 1)) != 0:
         yield _matvec(operands, "one row", guard)
     if (guard := band(lambda device: (1, device.few_rows))) != 0:
         yield _matvec(operands, "few rows", guard)
     if step.normalization and (guard := band(lambda device: (device.few_rows, rows))) != 0:
         yield launch_loops([step.normalization], faults, guard)
-    if (guard := band(lambda device: (device.few_rows, device.some_rows))) != 0:
-        yield _tiled(operands, "flat tiles", guard)
-    if (guard := band(lambda device: (max(device.few_rows, device.some_rows), rows))) != 0:
-        yield _tiled(operands, "tiles", guard)
+    if (guard := band(lambda device: (device.few_rows, some_rows(device)))) != 0:
+        yield _thin(operands, guard)
+    if (guard := band(lambda device: (some_rows(device), rows))) != 0:
+        yield _tiled(operands, guard)
 
 
 def _matvec(operands: MatmulOperands, variant: str, guard: Index) -> Launch:
@@ -58,7 +63,7 @@ def _matvec(operands: MatmulOperands, variant: str, guard: Index) -> Launch:
     columns = tile["THREADS"] // tile["TEAM"] * tile["COLUMNS"]
     return operands.kernel(normalizes).launch(
         "matvec",
-        f"Matvec<{operands.types}, {', '.join(tile)}>",
+        f"Matvec<{operands.chunk_type}, {operands.matmul.total_type.msl}, {', '.join(tile)}>",
         macros=tile,
         threadgroups=_grid(operands, tile["ROWS"], columns),
         threads=tile["THREADS"],
@@ -75,9 +80,12 @@ def _matvec_tile(device: Device, operands: MatmulOperands, one_row: bool) -> dic
     teams = _powers_of_two(1, min(device.widest_team, device.matvec_threads))
 
     def has_work(team: int) -> Index:
-        if team <= NARROWEST_TEAM:
-            return ix.less(team, 2 * chunks)
-        return ix.at_most(-chunks % team * 100, MAX_IDLE_PERCENT * chunks)
+        """Idle threads cost nothing while the GPU has room for them."""
+        is_busy = ix.at_most(-chunks % team * 100, MAX_IDLE_PERCENT * chunks)
+        has_room = ix.at_most(columns * team, 2 * device.busy_threads)
+        return ix.less(team, 2 * chunks) * (
+            1 if team <= NARROWEST_TEAM else ix.maximum(is_busy, has_room)
+        )
 
     def fills_gpu(team_columns: Index, team: Index) -> Index:
         return ix.at_most(device.busy_threads * team_columns, columns * team)
@@ -96,26 +104,52 @@ def _matvec_tile(device: Device, operands: MatmulOperands, one_row: bool) -> dic
     }
 
 
-def _tiled(operands: MatmulOperands, variant: str, guard: Index) -> Launch:
-    tile = tile_per_device(lambda device: _matmul_tile(device, operands, variant == "flat tiles"))
+def _thin(operands: MatmulOperands, guard: Index) -> Launch:
+    tile = tile_per_device(lambda device: _thin_tile(device, operands))
     return operands.kernel(normalizes=False).launch(
-        "matmul",
-        f"Matmul<{operands.types}, {operands.matmul.staged_type.msl}, {', '.join(tile)}>",
+        "thin_matmul",
+        f"ThinMatmul<{operands.chunk_type}, {operands.matmul.staged_type.msl}, {', '.join(tile)}>",
         macros=tile,
         threadgroups=_grid(operands, tile["ROWS"], tile["COLUMNS"]),
-        threads=32 * tile["DOWN"] * tile["ACROSS"] * tile["DEEP"],
+        threads=32 * tile["DEEP"],
         guard=guard,
-        label=_label(operands, variant, normalizes=False),
+        label=_label(operands, "some rows", normalizes=False),
         values=operands.step.values,
     )
 
 
-def _matmul_tile(device: Device, operands: MatmulOperands, is_flat: bool) -> dict[str, Index]:
+def _thin_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
+    matmul = operands.matmul
+    turns = ix.ceil_divide(_typical(matmul.depth), THIN_TURN)
+    deep = _first(_powers_of_two(1, device.thin_simd_groups), lambda n: ix.at_most(turns, n))
+    lanes = _typical(operands.columns) * _typical(matmul.batch) * 32 * deep
+    widest = device.thin_columns if isinstance(operands.right, LowBit) else 8
+    columns = _first(
+        _powers_of_two(8, widest)[::-1], lambda n: ix.at_most(device.busy_threads * n, lanes)
+    )
+    return {"ROWS": 8 if ix.high(matmul.rows) <= 8 else 16, "COLUMNS": columns, "DEEP": deep}
+
+
+def _tiled(operands: MatmulOperands, guard: Index) -> Launch:
+    tile = tile_per_device(lambda device: _matmul_tile(device, operands))
+    return operands.kernel(normalizes=False).launch(
+        "matmul",
+        f"Matmul<{operands.chunk_type}, {operands.matmul.total_type.msl}, {operands.matmul.staged_type.msl}, {', '.join(tile)}>",
+        macros=tile,
+        threadgroups=_grid(operands, tile["ROWS"], tile["COLUMNS"]),
+        threads=32 * tile["DOWN"] * tile["ACROSS"] * tile["DEEP"],
+        guard=guard,
+        label=_label(operands, "tiles", normalizes=False),
+        values=operands.step.values,
+    )
+
+
+def _matmul_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
     matmul = operands.matmul
     results = ix.product(map(_typical, (matmul.batch, matmul.rows, operands.columns)))
     tiles = [
         tile._replace(depth=tile.depth * 2 // matmul.staged_type.size)
-        for tile in ([device.flat_tile] if is_flat else device.matmul_tiles)
+        for tile in device.matmul_tiles
     ]
 
     def half_fills_gpu(tile: MatmulTile) -> Index:

@@ -35,12 +35,10 @@ class MatmulOperands:
         self._row = ix.variable("row", self.matmul.rows)
 
     @property
-    def types(self) -> str:
-        """The first two template arguments of both kernels."""
-        chunk = f"DenseChunk<{self.matmul.staged_type.msl}>"
+    def chunk_type(self) -> str:
         if isinstance(self.right, LowBit):
-            chunk = f"LowBitChunk<{self.right.bits}, {self.right.run}>"
-        return f"{chunk}, {self.matmul.total_type.msl}"
+            return f"LowBitChunk<{self.right.bits}, {self.right.run}>"
+        return f"DenseChunk<{self.matmul.staged_type.msl}>"
 
     def kernel(self, normalizes: bool) -> Kernel:
         kernel = Kernel(self._faults)
