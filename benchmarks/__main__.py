@@ -5,22 +5,25 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks import bundle, catalog, listing
+from benchmarks import bundle, catalog, listing, results
 from benchmarks.measure import measure
+from benchmarks.report import write_report
 
 _ROOT = Path(__file__).parent.parent
 _BUILD = _ROOT / "build/benchmarks"
+_COMMANDS = ["all", "list", "prepare", "measure", "host", "show", "report"]
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("command", nargs="?", default="all", choices=["all", "list", "prepare", "measure", "show"])
+    add("command", nargs="?", default="all", choices=_COMMANDS)
     add("patterns", nargs="*", metavar="CASE", help="shell patterns, such as 'linear/1row/4bit/*'")
     add("--smoke", action="store_true", help="tiny sizes, on the CPU executor")
     add("--bundle", type=Path, default=_ROOT if (_ROOT / ".bundle").exists() else _BUILD / "bundle")
-    add("--results", type=Path, default=_BUILD / "results.jsonl")
     add("--cache", type=Path, default=_BUILD / "cache", help="of partitions and kernels")
+    add("--results", type=Path, action="append", help="show and report take several")
+    add("--page", type=Path, default=_ROOT / "docs/performance.md", help="that report rewrites")
     add("--executor", choices=["nvidia", "cpu"], help="of the simulator")
     add("--sweep", action="append", default=[], help="tiles to try: 'TEAM=16,32 COLUMNS=2,4'")
     add("--profile", action="store_true", help="find what each kind of dispatch costs")
@@ -28,37 +31,55 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> int:
+def _prepare(options: argparse.Namespace) -> None:
+    from benchmarks.prepare import prepare
+
+    prepare(
+        catalog.select(options.patterns, options.smoke),
+        options.bundle,
+        options.cache,
+        smoke=options.smoke,
+        executor=options.executor or ("cpu" if options.smoke else "nvidia"),
+        sweeps=options.sweep,
+        profiles=options.profile,
+    )
+
+
+def _measure_host(path: Path) -> None:
+    from benchmarks.host import measure_host
+
+    measure_host(results.Results(path))
+
+
+def main() -> bool:
+    """Whether anything failed."""
     options = _parser().parse_intermixed_args()
     command = options.command
-    cases = catalog.select(options.patterns, options.smoke) if command != "measure" else []
+    files = options.results or [_BUILD / ("host.jsonl" if command == "host" else "results.jsonl")]
+    is_whole = command == "all" and not (options.smoke or options.patterns or options.no_peers)
     if command == "list":
-        print(*(case.name for case in cases), sep="\n")
+        print(*(c.name for c in catalog.select(options.patterns, options.smoke)), sep="\n")
+        return False
+    if command == "prepare":
+        _prepare(options)
+        return bool(bundle.load(options.bundle, bundle.MANIFEST).failures)
     if command == "all":
-        # Only whoever changes kernels alone knows that the partitions still hold.
+        # A kept partition holds only while nothing but the compiler changes.
+        options.cache /= "smoke" if options.smoke else ""
         shutil.rmtree(options.cache / "partitions", ignore_errors=True)
-    if command in ("all", "prepare"):
-        from benchmarks import tiles
-        from benchmarks.prepare import prepare
-
-        prepare(
-            cases,
-            options.bundle,
-            options.cache,
-            smoke=options.smoke,
-            executor=options.executor or ("cpu" if options.smoke else "nvidia"),
-            variants=[settings for sweep in options.sweep for settings in tiles.expand(sweep)],
-            profiles=options.profile,
-        )
-        if bundle.load(options.bundle, bundle.MANIFEST).failures and command == "prepare":
-            return 1
+        _prepare(options)
     if command in ("all", "measure"):
-        measure(options.bundle, options.results, options.patterns, not options.no_peers)
-    if command in ("all", "measure", "show"):
-        records = listing.read(options.results)
-        listing.show(records)
-        return any("failure" in record for record in records)
-    return 0
+        measure(options.bundle, files[0], options.patterns, not options.no_peers)
+    if is_whole:
+        files.append(files[0].with_name("host.jsonl"))
+    if is_whole or command == "host":
+        _measure_host(files[-1])
+    records = results.read(files)
+    if is_whole or command == "report":
+        write_report(results.by_work(records), options.page)
+    listing.show(records)
+    return any("failure" in record and not record.get("variant") for record in records)
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from benchmarks import noise, references
 from benchmarks.noise import Weights, Window
-from benchmarks.work import GROUP, Attention, Linear, Model, Step, Work, weight_bytes
+from benchmarks.work import GROUP, Attention, Linear, Model, Step, Work, copies_of
 
 KERNEL_TOLERANCE = 3e-3
 MODEL_TOLERANCE = 1e-2
@@ -53,7 +53,7 @@ class KernelCase:
 
     @property
     def copies(self) -> int:
-        return -(-self.cold_bytes // weight_bytes(self.work))
+        return copies_of(self.work, self.cold_bytes)
 
     def export(self) -> Exported:
         module = _Kernel(self.work)
@@ -192,7 +192,7 @@ class ModuleCase:
     peer: Callable[[], nn.Module] | None = None
     reference: Callable[..., Tensor] | None = None  # by default, the module in float32
     tolerance: float = KERNEL_TOLERANCE
-    flops: int = 0  # for the floor, which is otherwise that of reading and writing
+    flops: int = 0  # for the floor; by default, those that the peer does
     copies: int = 4  # in a row, each with weights of its own
     compiling: Callable[[], AbstractContextManager] = nullcontext  # to turn a feature off
     job = "modules"

@@ -5,14 +5,20 @@ from fnmatch import fnmatch
 
 from benchmarks import integer, modules
 from benchmarks.cases import Case, DecoderCase, KernelCase
-from benchmarks.work import Linear, Model
+from benchmarks.work import Attention, Linear, Model
 
 # Over twice the last-level cache of an H100, and more than that of any Apple chip.
 COLD_BYTES = 128 << 20
 SMOKE_COLD_BYTES = 16 << 10
 
+PROMPT = 512
+SHORT_PROMPT = 32
+POSITIONS = (128, 2048)
+LONG_CONTEXTS = (8192, 32768)
+ROW_COUNTS = (2, 4, 8, 16, PROMPT)
 SHAPES = [(576, 1536), (1024, 3072), (2560, 9728), (4096, 4096), (4096, 14336), (1024, 151936)]
 SMOLLM2 = Model("smollm2-135m", 30, 576, 1536, 9, 3, 64, 49152)
+SHORT_SMOLLM2 = replace(SMOLLM2, name="smollm2-2layers", layers=2, vocabulary=4096)
 MODELS = [
     SMOLLM2,
     Model("qwen3-0.6b", 28, 1024, 3072, 16, 8, 128, 151936, normalizes_heads=True),
@@ -21,20 +27,26 @@ MODELS = [
 ]
 
 
+def linear(bits: int, rows: int = 1) -> list[Linear]:
+    # The last shape gives logits, which a prompt needs for one token only.
+    return [Linear(*shape, bits, rows) for shape in (SHAPES[:-1] if rows == PROMPT else SHAPES)]
+
+
+def attention(keys: int, queries: int = 1) -> list[Attention]:
+    return [model.attention(keys, queries) for model in MODELS]
+
+
 def _full() -> list[Case]:
     kernels = [
-        *(Linear(*shape, bits=bits) for bits in range(1, 9) for shape in SHAPES),
-        *(Linear(*shape, rows=rows) for rows in (2, 4, 8, 16) for shape in SHAPES),
-        # A prompt needs logits for its last token only.
-        *(Linear(*shape, rows=512) for shape in SHAPES[:-1]),
-        *(model.attention(keys) for keys in (8192, 32768) for model in MODELS),
-        *(model.attention(512, 512) for model in MODELS),
+        *(work for bits in range(1, 9) for work in linear(bits)),
+        *(work for rows in ROW_COUNTS for work in linear(4, rows)),
+        *(work for keys in LONG_CONTEXTS for work in attention(keys)),
+        *attention(PROMPT, PROMPT),
     ]
-    short = replace(SMOLLM2, name="smollm2-2layers", layers=2, vocabulary=4096)
     return [
         *(KernelCase(work, COLD_BYTES) for work in kernels),
-        DecoderCase(short, (32,), chunk=32, is_run_on_cpu_too=True),
-        *(DecoderCase(model, (128, 2048), chunk=512) for model in MODELS),
+        DecoderCase(SHORT_SMOLLM2, (SHORT_PROMPT,), SHORT_PROMPT, is_run_on_cpu_too=True),
+        *(DecoderCase(model, POSITIONS, PROMPT) for model in MODELS),
         *modules.CASES,
         *integer.CASES,
     ]

@@ -1,32 +1,14 @@
 """Prints results for tuning: every work, the best tiles, and where a step's time goes."""
 
-import json
-from collections import defaultdict
-from pathlib import Path
-from typing import Any
-
-Record = dict[str, Any]
+from benchmarks.results import Record, by_work
 
 _BEST_VARIANTS = 3
 
 
-def read(path: Path) -> list[Record]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def by_work(records: list[Record]) -> dict[str, dict[str, Record]]:
-    """Each side's figures under the default tiles, unless it failed."""
-    works: dict[str, dict[str, Record]] = defaultdict(dict)
-    for record in records:
-        if not any(record.get(key) for key in ("failure", "variant", "omitted")):
-            works[record["work"]][record["side"]] = record
-    return works
-
-
 def show(records: list[Record]) -> None:
     works = by_work(records)
-    for figures in works.pop("machine", {}).values():
-        print(*(f"{name}={value}" for name, value in list(figures.items())[2:]))
+    for side, figures in (works.pop("machine", {}) | works.pop("host", {})).items():
+        print(side, *(f"{name}={value}" for name, value in list(figures.items())[2:]))
     for work, sides in works.items():
         times = [
             f"{side} {figures['us']:.1f}" for side, figures in sides.items() if "us" in figures

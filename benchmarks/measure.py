@@ -1,6 +1,5 @@
 """Runs a bundle where the GPU is. A case that fails is recorded, and the others go on."""
 
-import json
 import tempfile
 import time
 import zipfile
@@ -14,35 +13,14 @@ from benchmarks import bundle, catalog, jobs, pytorch, references
 from benchmarks.cases import Call, Case, KernelCase, ModuleCase, sample
 from benchmarks.metal import Gpu
 from benchmarks.mlx.simulated import SimulatedMlx
+from benchmarks.results import Record, Results
 from benchmarks.work import Linear, weight_bytes
-
-Record = dict[str, object]
 
 _REPEATS = {"kernels": 9, "modules": 3}
 _DECODER_REPEATS = 5
 
 
-class Results:
-    """Saved after each record, so that a run that is cut short loses nothing."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.records: list[Record] = []
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("")
-
-    def add(self, work: str, side: str, measure: Callable[[], Record]) -> None:
-        try:
-            figures = measure()
-        except Exception as error:
-            figures = {"failure": f"{type(error).__name__}: {error}"}
-        if figures:
-            self.records.append({"work": work, "side": side, **figures})
-            with self.path.open("a") as file:
-                print(json.dumps(self.records[-1]), file=file)
-
-
-def measure(folder: Path, output: Path, patterns: list[str], peers: bool) -> list[Record]:
+def measure(folder: Path, output: Path, patterns: list[str], peers: bool) -> None:
     manifest: bundle.Manifest = bundle.load(folder, bundle.MANIFEST)
     chosen = catalog.select(patterns, manifest.smoke)
     cases = {case.name: case for case in chosen if case.name in manifest.cases}
@@ -59,7 +37,6 @@ def measure(folder: Path, output: Path, patterns: list[str], peers: bool) -> lis
                 name, results, partial(_run_job, native, bundle.load(folder, name), cases, results)
             )
         _stage("peers", results, partial(_run_peers, native, manifest, cases, results, peers))
-    return results.records
 
 
 def _stage(name: str, results: Results, run: Callable[[], None]) -> None:
@@ -147,7 +124,7 @@ def _run_peers(
             continue
         for work in filter(None, (call.work for call in case.calls())):
             results.add(work.name, "mlx", partial(mlx.time, work))
-        if isinstance(case, KernelCase) and work.input_shape[-2] == 1:
+        if bundle.IS_SIMULATED and isinstance(case, KernelCase) and work.input_shape[-2] == 1:
             results.add(work.name, "floor", partial(mlx.time_reading, work))
         if has_cuda and isinstance(work, Linear) and work.bits == 4:
             results.add(work.name, "cublas", partial(pytorch.cublas, work, cold_bytes))

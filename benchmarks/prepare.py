@@ -3,14 +3,14 @@
 import os
 import shutil
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 from pathlib import Path
 
 from anodize import native
-from benchmarks import bundle, jobs
-from benchmarks.cases import Case, DecoderCase
+from benchmarks import bundle, jobs, tiles
+from benchmarks.cases import Case, DecoderCase, KernelCase
 from benchmarks.metal import Gpu, Kernel
 from benchmarks.mlx import simulated, sources
 from benchmarks.partitions import partition_of
@@ -27,7 +27,7 @@ def prepare(
     *,
     smoke: bool,
     executor: str,
-    variants: Sequence[Mapping[str, int]],
+    sweeps: Sequence[str],
     profiles: bool,
 ) -> None:
     """`cache` keeps the partitions and the compiled kernels from one run to the next."""
@@ -46,7 +46,7 @@ def prepare(
         builder = JobBuilder(device, _SMOKE_CHUNK_BYTES if smoke else _CHUNK_BYTES)
         try:
             partition = partition_of(case, cache / "partitions")
-            for settings in ({}, *variants):
+            for settings in ({}, *_variants(case, sweeps)):
                 builders.setdefault(case.job, builder).add(case, partition, settings, profiles)
         except Exception as error:
             manifest.failures[case.name] = f"{type(error).__name__}: {error}"
@@ -68,6 +68,12 @@ def prepare(
                 if entry.suffix != ".pch":
                     file.write(entry, entry.name)
     bundle.save(folder, bundle.MANIFEST, manifest)
+
+
+def _variants(case: Case, sweeps: Sequence[str]) -> list[dict[str, int]]:
+    if not (sweeps or bundle.IS_SIMULATED) and isinstance(case, KernelCase):
+        sweeps = tiles.STANDARD_SWEEPS
+    return [settings for sweep in sweeps for settings in tiles.expand(sweep)]
 
 
 def _start_bundle(folder: Path) -> None:

@@ -6,9 +6,10 @@ from functools import partial
 
 import torch
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.cases import ModuleCase
-from benchmarks.work import GROUP, Linear, weight_bytes
+from benchmarks.work import GROUP, Linear, copies_of
 
 _REPEATS = 7
 
@@ -39,7 +40,7 @@ def tinygemm(work: Linear, cold_bytes: int) -> dict[str, object]:
     groups = torch.randn(work.depth // GROUP, work.columns, 2, device="cuda", dtype=torch.bfloat16)
     calls = [
         partial(torch._weight_int4pack_mm, x, packed.clone(), GROUP, groups.clone())
-        for _ in range(-(-cold_bytes // weight_bytes(work)))
+        for _ in range(copies_of(work, cold_bytes))
     ]
     return {"us": _replayed(calls)}
 
@@ -50,7 +51,10 @@ def eager(case: ModuleCase) -> dict[str, object]:
         module = case.peer().cuda()
     call = partial(module, *(tensor.cuda() for tensor in case.calls()[0].inputs))
     with torch.no_grad():
-        return {"eager_us": _timed(call), "us": _replayed([call] * case.copies)}
+        with FlopCounterMode(display=False) as counter:
+            call()
+        figures = {"flops": counter.get_total_flops(), "eager_us": _timed(call)}
+        return figures | {"us": _replayed([call] * case.copies)}
 
 
 def _replayed(calls: Sequence[Callable[[], object]]) -> float:

@@ -10,6 +10,14 @@ from unittest import mock
 
 from anodize.kernels import devices
 
+# What `make bench` tries on a Mac, whose row of the table has not been measured.
+STANDARD_SWEEPS = [
+    "COLUMNS=2,4,8 TEAM=8,16,32 THREADS=64,256",
+    "ROWS=16,32,64 COLUMNS=32,64 DOWN=1,2",
+    "KEYS=1,2,4 THREADS=128,256",
+    "keys_per_split=256,1024",
+]
+
 
 def expand(sweep: str) -> list[dict[str, int]]:
     """Every combination in a text such as "TEAM=16,32 COLUMNS=2,4"."""

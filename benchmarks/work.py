@@ -140,3 +140,8 @@ def weight_bytes(work: Work) -> int:
     if isinstance(work, Step):
         return sum(map(weight_bytes, work.parts))
     return sum(window.length for window in work.weights().values())
+
+
+def copies_of(work: Work, cold_bytes: int) -> int:
+    """How many it takes for each to find none of its weights in the cache."""
+    return -(-cold_bytes // weight_bytes(work))

@@ -14,7 +14,7 @@ from benchmarks.cases import KERNEL_TOLERANCE
 from benchmarks.metal import Address, Gpu, Kernel, Launch, Stages
 from benchmarks.mlx.launches import Operands, candidates
 from benchmarks.noise import Window
-from benchmarks.work import Attention, Linear, Step, Work, weight_bytes
+from benchmarks.work import Attention, Linear, Step, Work, copies_of, weight_bytes
 
 _NOTHING = Launch(Kernel("[[kernel]] void nothing() {}", "nothing"), [], (1, 1, 1), (32, 1, 1))
 _READ_ONLY = Kernel((Path(__file__).parent.parent / "read_only.metal").read_text(), "read_only")
@@ -75,12 +75,12 @@ class SimulatedMlx:
             return Launch(_READ_ONLY, arguments, (threadgroups, 1, 1), (256, 1, 1))
 
         grids = [-(-count // (256 * each)) for each in (1, 4, 16)]
-        runs = ([[launch(grid)] for _ in range(self._copies(work))] for grid in grids)
+        runs = ([[launch(grid)] for _ in range(copies_of(work, self.cold_bytes))] for grid in grids)
         return {"us": min(self.gpu.microseconds(run, _REPEATS) / len(run) for run in runs)}
 
     def _time_each(self, work: Linear | Attention) -> dict[str, float]:
         runs: dict[str, Stages] = {}
-        for _ in range(self._copies(work)):
+        for _ in range(copies_of(work, self.cold_bytes)):
             weights = self._weights(work)
             for name, launches in self._candidates(work, weights).items():
                 runs.setdefault(name, []).extend([launch] for launch in launches)
@@ -89,7 +89,7 @@ class SimulatedMlx:
         times = {}
         for name, stages in runs.items():
             self.gpu.contents(self.outputs[0].buffer)[:length] = 0xFF
-            times[name] = self.gpu.microseconds(stages, _REPEATS) / self._copies(work)
+            times[name] = self.gpu.microseconds(stages, _REPEATS) / copies_of(work, self.cold_bytes)
             actual = self.gpu.contents(self.outputs[0].buffer)[:length].view(torch.float16)
             error = references.relative_error(actual, expected)
             if not error <= KERNEL_TOLERANCE:
@@ -130,9 +130,6 @@ class SimulatedMlx:
         addresses = list(map(self._address, weights.values()))
         operands = Operands(addresses, self.input, self.outputs[output], self.scratch)
         return dict(candidates(work, self.sources, operands))
-
-    def _copies(self, work: Work) -> int:
-        return -(-self.cold_bytes // weight_bytes(work))
 
     def _weights(self, work: Linear | Attention) -> dict[str, Window]:
         return {name: self._take(window) for name, window in work.weights().items()}

@@ -1,0 +1,144 @@
+"""What needs no GPU: SmolLM2's export, its host time and memory, and its speed on the simulator."""
+
+import json
+import os
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from unittest import mock
+
+import torch
+from executorch.exir import to_edge_transform_and_lower
+from executorch.runtime import Runtime
+
+import anodize
+from anodize import native
+from anodize.explain import explain
+from benchmarks import bundle, catalog, noise
+from benchmarks.cases import DecoderCase
+from benchmarks.results import Record, Results
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEPTHS = (4, 16)
+
+_COMMAND = [sys.executable, "-c", "from anodize.cli import main; raise SystemExit(main())"]
+_OURS = {
+    anodize.AnodizePartitioner: [
+        "transform_for_pre_decomposition",
+        "ops_to_not_decompose",
+        "partition",
+    ],
+    anodize.AnodizeBackend: ["preprocess_multimethod"],
+}
+
+
+def measure_host(results: Results) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path, kernels = Path(folder, "smollm2.pte"), Path(folder, "kernels")
+        os.environ["ANODIZE_SIMULATOR_EXECUTOR"] = "cpu"
+        os.environ["ANODIZE_SIMULATOR_CACHE"] = str(kernels)
+        results.add("host", "export", partial(_in_new_process, _export, path))
+        results.add("host", "depths", _seconds_by_depth)
+        if bundle.IS_SIMULATED:
+            results.add("host", "generate", partial(_generate, path, kernels))
+            results.add("host", "memory", partial(_memory, path))
+        results.add("host", "execute", partial(_execute, path))
+
+
+def _in_new_process(function: Callable[[Path], Record], path: Path) -> Record:
+    """Its time includes the imports, and its memory nothing of ours."""
+    start = time.monotonic()
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        figures = pool.submit(function, path).result()
+    machine = {"cores": os.cpu_count(), "load": os.getloadavg()[0]}
+    return figures | machine | {"seconds": time.monotonic() - start}
+
+
+@contextmanager
+def _our_share() -> Iterator[list[float]]:
+    """Collects the processor seconds of each call that ExecuTorch makes to Anodize."""
+    seconds: list[float] = []
+
+    def timed(function: Callable) -> Callable:
+        def call(*arguments: object) -> object:
+            start = time.process_time()
+            result = function(*arguments)
+            seconds.append(time.process_time() - start)
+            return result
+
+        return call
+
+    with ExitStack() as stack:
+        for owner, names in _OURS.items():
+            for name in names:
+                stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        yield seconds
+
+
+def _export(path: Path) -> Record:
+    from anodize.cli import app
+
+    options = ["--bits", "4", "--rounding", "nearest", "--context", "1024"]
+    with _our_share() as seconds:
+        app(["export", MODEL, "-o", str(path), *options], standalone_mode=False)
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return {
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "our_seconds": sum(seconds),
+        "peak_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+    }
+
+
+def _seconds_by_depth() -> Record:
+    figures = {}
+    for layers in DEPTHS:
+        model = replace(catalog.SMOLLM2, layers=layers, vocabulary=256)
+        exported = DecoderCase(model, (512,), chunk=256).export().program
+        with _our_share() as seconds:
+            to_edge_transform_and_lower(exported, partitioner=[anodize.AnodizePartitioner()])
+        figures[str(layers)] = sum(seconds)
+    return {"our_seconds": figures}
+
+
+def _generate(path: Path, kernels: Path) -> Record:
+    def run(tokens: int) -> tuple[str, int]:
+        command = [*_COMMAND, "generate", path, "Tell me a story.", "--max-tokens", str(tokens)]
+        summary = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+        return summary, len(list(kernels.iterdir()))
+
+    _, entries = run(2)
+    summary, later_entries = run(64)
+    return {
+        "tokens_per_second": float(re.search(r"([\d.]+) tokens/s", summary)[1]),
+        "compiled_again": later_entries - entries,
+    }
+
+
+def _memory(path: Path) -> Record:
+    count = partial(native.load().anodize_simulator_count, b"live_bytes")
+    before = count()
+    method = Runtime.get().load_program(path).load_method("forward")
+    method.execute([torch.ones(1, 1, dtype=torch.int64), torch.zeros(1, dtype=torch.int64)])
+    parts = explain(path.read_bytes())
+    return {
+        "device_bytes": count() - before,
+        **{name: getattr(parts, name) for name in ("weight_bytes", "state_bytes", "arena_bytes")},
+    }
+
+
+def _execute(path: Path) -> Record:
+    number = path.with_name("number")
+    number.write_bytes(noise.bytes_of(torch.tensor([128])))
+    command = [native.RUNNER, path, "--repeat", "31", "--call", "forward", f"{number}:1x1", number]
+    timing = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return {"host_us": timing["host_us"]}

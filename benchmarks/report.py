@@ -1,0 +1,233 @@
+"""Writes the tables and the plot of `docs/performance.md`. A figure that is missing is a dash."""
+
+import math
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from benchmarks import catalog
+from benchmarks.cases import ModuleCase
+from benchmarks.results import Works
+from benchmarks.work import Linear, Step, Work
+
+PLOT = "performance.svg"
+
+_SECTION = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_PEERS = {"mlx": "MLX", "tinygemm": "tinygemm", "cublas": "cuBLAS fp16", "floor": "Reading alone"}
+
+
+def write_report(works: Works, page: Path) -> None:
+    """Replaces what lies between the page's markers."""
+    report = _Report(works)
+    text = _SECTION.sub(lambda m: f"{m[1]}{getattr(report, m[2])()}\n{m[3]}", page.read_text())
+    page.write_text(text)
+    report.plot(page.with_name(PLOT))
+
+
+def _number(value: float, digits: int = 1, unit: str = "") -> str:
+    return "-" if math.isnan(value) else f"{value:,.{digits}f}{unit}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _verdict(value: float, target: float) -> str:
+    return "-" if math.isnan(value + target) else "yes" if value >= target else "no"
+
+
+class _Report:
+    def __init__(self, works: Works) -> None:
+        self.works = works
+        self.bandwidth = self.get("machine", "copy", "bytes_per_us")
+        self.rate = self.get("machine", "arithmetic", "flops_per_us")
+
+    def get(self, work: Work | str, side: str = "anodize", figure: str = "us") -> float:
+        name = work if isinstance(work, str) else work.name
+        return self.works.get(name, {}).get(side, {}).get(figure, math.nan)
+
+    def speedup(self, *works: Work) -> float:
+        """Over MLX, as a geometric mean."""
+        return math.exp(statistics.fmean(math.log(self.get(w, "mlx") / self.get(w)) for w in works))
+
+    def share_of_bandwidth(self, work: Work) -> float:
+        return 100 * self.get(work, figure="bytes") / self.get(work) / self.bandwidth
+
+    def goals(self) -> list[tuple[str, float, float]]:
+        """Each target against MLX: its name, the target and the measured speedup."""
+        rows = []
+        for model in catalog.MODELS:
+            target = 1.5 if model is catalog.MODELS[-1] else 2
+            rows += [
+                (f"Decode, {model.name}, position {at}", target, self.speedup(Step(model, at)))
+                for at in catalog.POSITIONS
+            ]
+        for bits in (2, 3, 4, 5, 6, 8):
+            rows.append((f"Linear, 1 row, {bits} bits", 1.6, self.speedup(*catalog.linear(bits))))
+        for count, target in {2: 2, 4: 2, 8: 1.2, 16: 1.2, catalog.PROMPT: 2}.items():
+            rows.append((f"Linear, {count} rows", target, self.speedup(*catalog.linear(4, count))))
+        tiled = catalog.attention(catalog.PROMPT, catalog.PROMPT)
+        rows.append((f"Attention, {catalog.PROMPT} queries", 2, self.speedup(*tiled)))
+        for model in catalog.MODELS:
+            rows.append((f"Prefill, {model.name}", 2, self.speedup(Step(model, 0, catalog.PROMPT))))
+        for keys in catalog.LONG_CONTEXTS:
+            rows.append((f"Attention, {keys} keys", 1.3, self.speedup(*catalog.attention(keys))))
+        return rows
+
+    def hardware(self) -> str:
+        device, version = (self.get("machine", "mlx", name) for name in ("device", "version"))
+        empty = _number(self.get("machine", "mlx", "empty_us"), 2, " µs")
+        ceilings = (
+            _number(self.bandwidth / 1e6, 2, " TB/s"),
+            _number(self.rate / 1e6, 0, " TFLOP/s"),
+        )
+        header = ["Device", "MLX", "Copy bandwidth", "fp16 matmul (cuBLAS)", "Empty dispatch"]
+        return _table(header, [[device, version, *ceilings, empty]])
+
+    def targets(self) -> str:
+        rows = [
+            [name, f"{target}x MLX", _number(value, 2, "x"), _verdict(value, target)]
+            for name, target, value in self.goals()
+        ]
+        for position in catalog.POSITIONS:
+            share = self.share_of_bandwidth(Step(catalog.MODELS[-1], position))
+            name = f"Decode, {catalog.MODELS[-1].name}, position {position}"
+            rows.append(
+                [name, "70% of copy bandwidth", _number(share, 0, "%"), _verdict(share, 70)]
+            )
+        for bits in (1, 7):
+            pairs = zip(catalog.linear(bits + 1), catalog.linear(bits), strict=True)
+            ratio = math.exp(
+                statistics.fmean(math.log(self.get(a) / self.get(b)) for a, b in pairs)
+            )
+            target = f"1x the speed at {bits + 1}"
+            name = f"Linear, 1 row, {bits} bit{'s' * (bits > 1)}"
+            rows.append([name, target, _number(ratio, 2, "x"), _verdict(ratio, 1)])
+        return _table(["Work", "Target", "Measured", "Met"], rows)
+
+    def steps(self) -> str:
+        calls = [*((position, 1) for position in catalog.POSITIONS), (0, catalog.PROMPT)]
+        rows = [
+            [
+                step.name,
+                *(_number(self.get(step, side), 0) for side in ("anodize", "mlx")),
+                _number(self._floor(step.name), 0),
+                *(_number(self.get(step, side, "dispatches"), 0) for side in ("anodize", "mlx")),
+                _number(100 * self.get(step, figure="error"), 2, "%"),
+            ]
+            for step in (Step(model, *call) for model in catalog.MODELS for call in calls)
+        ]
+        return _table(["µs", "Anodize", "MLX", "Floor", "Dispatches", "MLX's", "Error"], rows)
+
+    def agreement(self) -> str:
+        step = Step(catalog.SHORT_SMOLLM2, catalog.SHORT_PROMPT)
+        difference = _number(100 * self.get(step, figure="cpu_error"), 3, "%")
+        return f"With two layers of SmolLM2, the two executors' logits differ by {difference}."
+
+    def one_row(self) -> str:
+        sides = {"anodize": "Anodize", **_PEERS}
+        rows = [
+            [n, *(_number(self.get(w, s)) for w in catalog.linear(4))] for s, n in sides.items()
+        ]
+        return _table(["µs", *(f"{k}x{n}" for k, n in catalog.SHAPES)], rows)
+
+    def linear(self) -> str:
+        def cell(work: Linear) -> str:
+            return f"{_number(self.get(work))} / {_number(self.get(work, 'mlx'))}"
+
+        formats = [(bits, 1) for bits in range(1, 9) if bits != 4]
+        formats += [(4, rows) for rows in catalog.ROW_COUNTS]
+        rows = [[count, bits, *map(cell, catalog.linear(bits, count))] for bits, count in formats]
+        return _table(["Rows", "Bits", *(f"{k}x{n}" for k, n in catalog.SHAPES)], rows)
+
+    def attention(self) -> str:
+        works = [work for keys in catalog.LONG_CONTEXTS for work in catalog.attention(keys)]
+        rows = [
+            [
+                f"{work.heads}, {work.key_heads}, {work.size}",
+                work.queries,
+                work.keys,
+                *(_number(self.get(work, side)) for side in ("anodize", "mlx", "floor")),
+            ]
+            for work in [*works, *catalog.attention(catalog.PROMPT, catalog.PROMPT)]
+        ]
+        header = ["Heads, key heads, size", "Queries", "Keys", "Anodize", "MLX", "Reading alone"]
+        return _table(header, rows)
+
+    def modules(self) -> str:
+        names = [case.name for case in catalog.select([], False) if isinstance(case, ModuleCase)]
+        rows = [
+            [
+                name,
+                _number(self.get(name)),
+                *(_number(self.get(name, "pytorch", figure)) for figure in ("eager_us", "us")),
+                _number(self._floor(name)),
+                _number(100 * self._floor(name) / self.get(name), 0, "%"),
+            ]
+            for name in names
+        ]
+        return _table(["µs", "Anodize", "PyTorch", "As a graph", "Floor", "Floor / Anodize"], rows)
+
+    def memory(self) -> str:
+        rows = []
+        for model in catalog.MODELS:
+            step = Step(model, catalog.POSITIONS[0])
+            parts = ("weight", "state", "arena", "live_peak")
+            sizes = [self.get(step, figure=f"{part}_bytes") / 1e6 for part in parts]
+            excess = _number(100 * (sizes[2] / sizes[3] - 1), 1, "%")
+            rows.append([model.name, *map(_number, sizes), excess])
+        return _table(
+            ["MB", "Weights", "Cache", "Arena", "Live peak", "Excess (at most 10%)"], rows
+        )
+
+    def host(self) -> str:
+        def figure(side: str, name: str, digits: int = 0, scale: float = 1) -> str:
+            return _number(self.get("host", side, name) / scale, digits)
+
+        depths = self.works.get("host", {}).get("depths", {}).get("our_seconds", {})
+        by_depth = ", ".join(f"{seconds:.1f} s for {n}" for n, seconds in depths.items()) or "-"
+        parts = (figure("memory", f"{n}_bytes", 1, 1e6) for n in ("weight", "state", "arena"))
+        export = f"{figure('export', 'seconds')} s ({figure('export', 'cpu_seconds')} s of CPU)"
+        device = f"{figure('memory', 'device_bytes', 1, 1e6)} MB; they are {' + '.join(parts)}"
+        rows = [
+            ["Host time in `execute`, one token", "50 µs", f"{figure('execute', 'host_us')} µs"],
+            ["Device memory", "Weights + cache + arena", device],
+            ["Export", "Under 59 s", export],
+            [
+                "Export's peak memory",
+                "Under 1.7 GB",
+                f"{figure('export', 'peak_bytes', 2, 1e9)} GB",
+            ],
+            ["Anodize's share of it", "Under 10 s", f"{figure('export', 'our_seconds', 1)} s"],
+            ["That share, by layers", "Linear", by_depth],
+            ["CPU executor", "30 tokens/s", f"{figure('generate', 'tokens_per_second', 1)}"],
+            ["Compiled at a second start", "Nothing", figure("generate", "compiled_again")],
+        ]
+        cores, load = figure("export", "cores"), figure("export", "load", 1)
+        table = _table(["Work", "Target", "Measured"], rows)
+        return f"{table}\n\nMeasured on {cores} cores, at a load average of {load}."
+
+    def plot(self, path: Path) -> None:
+        import matplotlib
+        from matplotlib.figure import Figure
+
+        names, targets, values = zip(*self.goals(), strict=True)
+        figure = Figure(figsize=(8, 0.26 * len(names) + 1), layout="constrained")
+        axes = figure.subplots()
+        axes.barh(range(len(names)), values, color="#4878a8", label="Measured")
+        axes.scatter(targets, range(len(names)), 160, "black", "|", label="Target", zorder=3)
+        axes.axvline(1, color="grey", linewidth=1)
+        axes.set_yticks(range(len(names)), names)
+        axes.set_ylim(len(names) - 0.4, -0.6)
+        axes.set_xlabel(f"MLX's time / Anodize's, on {self.get('machine', 'mlx', 'device')}")
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside upper right", ncols=2, frameon=False)
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "anodize"}):
+            figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+    def _floor(self, name: str) -> float:
+        """The longer of moving the bytes and doing the arithmetic."""
+        flops = self.get(name, figure="flops") or self.get(name, "pytorch", "flops")
+        return max(self.get(name, figure="bytes") / self.bandwidth, flops / self.rate)
