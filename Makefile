@@ -14,7 +14,6 @@ FORMATTED = $(shell find runtime simulator metal tests benchmarks -type f \
 
 ifeq ($(VENV),.venv)
 SETUP := .venv/.ready
-BENCH_SETUP := .venv/.ready-for-bench
 endif
 
 # g++ brings the C++ library and the linker. clang-19 is for the tests that need sanitizers.
@@ -49,10 +48,10 @@ ifneq ($(SYSTEM),Darwin)
 	$(BIN)/python .ci/lint_msl.py
 endif
 
-bench: build $(BENCH_SETUP)
+bench: build
 	$(BIN)/python -m benchmarks
 
-bench-smoke: build $(BENCH_SETUP)
+bench-smoke: build
 	$(BIN)/python -m benchmarks --smoke
 
 clean:
@@ -69,13 +68,9 @@ else
 endif
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/pip install uv
-	$(INSTALL) --extra transformers --extra dev
+	$(INSTALL) --extra transformers --extra dev --extra bench
 	cd .venv/lib/python3*/site-packages && echo $(CURDIR)/backend > anodize_dev.pth
 	printf '#!$(BIN)/python\nimport sys\nfrom anodize.cli import main\nsys.exit(main())\n' \
 		> $(BIN)/anodize
 	chmod +x $(BIN)/anodize
-	touch $@
-
-.venv/.ready-for-bench: .venv/.ready
-	$(INSTALL) --extra bench
 	touch $@

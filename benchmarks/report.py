@@ -217,7 +217,7 @@ class _Report:
         figure = Figure(figsize=(8, 0.26 * len(names) + 1), layout="constrained")
         axes = figure.subplots()
         axes.barh(range(len(names)), values, color="#4878a8", label="Measured")
-        axes.scatter(targets, range(len(names)), 160, "black", "|", label="Target", zorder=3)
+        axes.scatter(targets, range(len(names)), 160, "black", marker="|", label="Target", zorder=3)
         axes.axvline(1, color="grey", linewidth=1)
         axes.set_yticks(range(len(names)), names)
         axes.set_ylim(len(names) - 0.4, -0.6)
