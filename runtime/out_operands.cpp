@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "queue.h"
+
 namespace anodize {
 namespace {
 
@@ -41,6 +43,7 @@ void copy_densely(const Tensor& tensor, uint8_t* target) {
 
 Result<Arguments> OutOperands::gather(const schema::Program& program, Arguments stack,
                                       std::span<const int64_t> constants) {
+  Stopwatch stopwatch(totals().host_seconds);
   const size_t count = program.inputs()->size() - 1;
   const size_t given = count - constants.size();
   REQUIRE(stack.size() > given, InvalidProgram, "the operator takes %zu arguments and `out`",
