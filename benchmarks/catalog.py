@@ -3,7 +3,7 @@
 from dataclasses import replace
 from fnmatch import fnmatch
 
-from benchmarks import integer, modules
+from benchmarks import autocast, integer, modules
 from benchmarks.cases import Case, DecoderCase, KernelCase
 from benchmarks.work import Attention, Linear, Model
 
@@ -49,6 +49,7 @@ def _full() -> list[Case]:
         *(DecoderCase(model, POSITIONS, PROMPT) for model in MODELS),
         *modules.CASES,
         *integer.CASES,
+        *autocast.CASES,
     ]
 
 

@@ -24,7 +24,7 @@ from executorch.runtime import Runtime
 import anodize
 from anodize import native
 from anodize.explain import explain
-from benchmarks import bundle, catalog, noise
+from benchmarks import bundle, catalog, noise, torch_ops
 from benchmarks.cases import DecoderCase
 from benchmarks.results import Record, Results
 
@@ -53,6 +53,7 @@ def measure_host(results: Results) -> None:
             results.add("host", "generate", partial(_generate, path, kernels))
             results.add("host", "memory", partial(_memory, path))
         results.add("host", "execute", partial(_execute, path))
+        results.add("host", "routes", torch_ops.overheads)
 
 
 def _in_new_process(function: Callable[[Path], Record], path: Path) -> Record:

@@ -2,7 +2,9 @@
 
 import copy
 import mmap
+import runpy
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,3 +182,10 @@ def test_a_constant_that_is_not_finite_is_refused_with_its_layer():
     nn.init.zeros_(model.head.weight)  # torchao's quantizer gives such a group a NaN offset
     with pytest.raises(ValueError, match=r"in head has an? offset that is not finite"):
         lower(export(by_config(model), torch.ones(1, 32)))
+
+
+def test_the_example_gives_one_answer_by_four_routes():
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples/torch_ops.py"))
+    assert len(names["results"]) == 4
+    for result in names["results"].values():
+        assert_matches(result, names["expected"])

@@ -57,7 +57,8 @@ def _define_gradient(operator: Operator) -> None:
     """For A alone, as when adapters are trained round a quantized model."""
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        a, b, ctx.group, s, z, ctx.bits = (*inputs, *operator.constants)[:6]
+        a, b, ctx.group, s, z, *_ = inputs
+        ctx.bits = (*inputs, *operator.constants)[5]
         ctx.depth, ctx.count = a.shape[1], len(inputs)
         ctx.save_for_backward(b, s, z)
 

@@ -5,7 +5,7 @@ it lacks is added.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def has_kernel(name: str, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
-def define(name: str, signature: str, kernels: dict[str, Kernel], **options: Any) -> None:
+def define(name: str, signature: str, kernels: Mapping[str, Kernel], **options: Any) -> None:
     """`kernels` is by dispatch key."""
     if not torch._C._dispatch_has_kernel(name):
         library_of(name).define(name + signature, **options)

@@ -24,7 +24,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from anodize.passes.autocast_calls import CallRewriter
 from anodize.passes.autocast_policy import Policy
-from anodize.passes.casting_graph import CastingGraph, type_of
+from anodize.passes.casting_graph import CastingGraph, results_of, type_of
 from anodize.passes.stored_tensors import StoredTensors
 
 _REGION = torch.ops.higher_order.wrap_with_autocast
@@ -49,7 +49,7 @@ def apply_autocast(program: ExportedProgram, dtype: torch.dtype | None) -> Expor
     kept = [is_whole or output.kind is not OutputKind.USER_OUTPUT for output in outputs]
     calls = CallRewriter(CastingGraph(mode), StoredTensors(program), narrows_tables=is_whole)
     module = _Inliner(calls).rewrite(program.graph_module, scope, kept)
-    for output, result in zip(outputs, module.graph.output_node().args[0], strict=True):
+    for output, result in zip(outputs, results_of(module), strict=True):
         if isinstance(result, Node):
             output.arg = replace(output.arg, name=result.name)
     return program._update(module, signature)
@@ -88,13 +88,12 @@ class _Inliner:
         """`kept` tells which outputs must keep their traced types."""
         inputs = [self.new.add_input(node) for node in module.graph.find_nodes(op="placeholder")]
         self.new.peaks |= {node: self.calls.stored.constant_peak(node) for node in inputs}
-        output = module.graph.output_node()
-        triples = zip(self._inline(module, inputs, scope), output.args[0], kept, strict=True)
+        triples = zip(self._inline(module, inputs, scope), results_of(module), kept, strict=True)
         results = [
             self.new.cast(result, type_of(old)) if keeps and isinstance(old, Node) else result
             for result, old, keeps in triples
         ]
-        self.new.graph.output(tuple(results)).meta = dict(output.meta)
+        self.new.graph.output(tuple(results)).meta = dict(module.graph.output_node().meta)
         rewritten = GraphModule(self.bodies, self.new.graph)
         rewritten.meta = dict(module.meta)
         return rewritten
@@ -106,7 +105,7 @@ class _Inliner:
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function" and node.target is not _TYPE_ASSERTION:
                 values[node] = self._call(node, values, scope)
-        return map_arg(module.graph.output_node().args[0], values.__getitem__)
+        return map_arg(results_of(module), values.__getitem__)
 
     def _call(self, node: Node, values: Mapping[Node, Any], scope: _Scope) -> Any:
         arguments: Any = map_arg(node.args, values.__getitem__)
@@ -126,6 +125,6 @@ class _Inliner:
         """Of a `cond` or a loop, whose results keep their types."""
         calls = replace(self.calls, new=CastingGraph(self.new.mode))
         name = f"body_{len(self.bodies)}"
-        kept = [True] * len(body.graph.output_node().args[0])
+        kept = [True] * len(results_of(body))
         self.bodies[name] = _Inliner(calls).rewrite(body, scope, kept)
         return self.new.graph.get_attr(name)

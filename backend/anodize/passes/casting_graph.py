@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from anodize.passes.autocast_policy import Call, float_type
 
@@ -18,6 +18,10 @@ _ORIGIN_KEYS = ("nn_module_stack", "stack_trace", "torch_fn", "source_fn_stack",
 def type_of(node: Node) -> torch.dtype | None:
     """None unless the node gives floats."""
     return float_type(node.meta.get("val"))
+
+
+def results_of(module: GraphModule) -> Any:
+    return module.graph.output_node().args[0]
 
 
 class CastingGraph:

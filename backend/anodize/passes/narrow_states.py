@@ -34,8 +34,9 @@ def narrow_states(methods: Methods, states: Iterable[str]) -> Methods:
     narrowed = {}
     for state in sorted(states):
         types = {dtype for program in programs for dtype in _read_types(program, state)}
-        if types in ({torch.float16}, {torch.bfloat16}) and _is_wide(programs, state):
-            narrowed[state] = types.pop()
+        for dtype in (torch.float16, torch.bfloat16):
+            if types == {dtype} and _is_wide(programs, state):
+                narrowed[state] = dtype
     if not narrowed:
         return methods
     return {name: [_rewrite(program, narrowed) for program in methods[name]] for name in methods}
@@ -87,7 +88,7 @@ def _rewrite(program: ExportedProgram, narrowed: Mapping[str, torch.dtype]) -> E
         torch.fx.GraphModule(program.graph_module, graph),
         program.graph_signature,
         state_dict=stored(program.state_dict),
-        constants=stored(program.constants),  # type: ignore[arg-type]
+        constants=stored(program.constants),
     )
     for state, dtype in narrowed.items():
         for node in _versions(program, state):
