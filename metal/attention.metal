@@ -88,9 +88,7 @@ struct Attention {
             key < end ? operands.score(at.batch, at.head + h, at.query, key, product) : -INFINITY;
         peak = max(peak, scores[k]);
       }
-      if (peak > peaks[h]) {
-        rescale(h, peak);
-      }
+      rescale(h, peak);
       UNROLL for (int k = 0; k < Keys; ++k) {
         const float weight = rescaling(scores[k], peak);
         totals[h] = fma(weight, masses[k], totals[h]);

@@ -8,45 +8,10 @@
 // If `Total` is an integer type, the operands are integers of at most 8 bits. fp32 holds a sum of
 // 256 such products exactly, and after that many it is moved into a `Total`.
 //
-// `Depth` is a multiple of 32, and each part a multiple of 8. The grid is (column tiles, row tiles,
+// A part is a multiple of 8 down and across, and of 32 deep. The grid is (column tiles, row tiles,
 // batch). `Operands` pads the depth with zeros up to whole chunks.
 
 #include "tiles.metal"
-#include "weights.metal"
-
-// One thread's share of the next stage of an operand.
-template <typename Chunk, typename T, int Lines, int Depth, int Threads>
-struct Share {
-  static constant constexpr int chunks = Depth / 8 / Chunk::slices;  // in a line
-  static constant constexpr int count = (Lines * chunks + Threads - 1) / Threads;
-
-  Chunk loaded[count];
-
-  // The line and chunk of the n'th load. Neighbouring threads read neighbouring memory.
-  static INLINE int2 place(int n, int thread_index, bool lines_are_adjacent) {
-    const uint item = n * Threads + thread_index;
-    if (lines_are_adjacent) {
-      return int2(item % Lines, item / Lines);
-    }
-    return int2(item / chunks, item % chunks);
-  }
-
-  INLINE void put(threadgroup Tile<T, Lines, Depth>& tile, int thread_index,
-                  bool lines_are_adjacent) const {
-    UNROLL for (int n = 0; n < count; ++n) {
-      const int2 at = place(n, thread_index, lines_are_adjacent);
-      if (Lines * chunks % Threads == 0 || n * Threads + thread_index < Lines * chunks) {
-        UNROLL for (int slice = 0; slice < Chunk::slices; ++slice) {
-          float x[8];
-          UNROLL for (int i = 0; i < 8; ++i) {
-            x[i] = loaded[n].weight(slice * 8 + i);
-          }
-          put_slice(tile, at.x, at.y * Chunk::slices + slice, x);
-        }
-      }
-    }
-  }
-};
 
 template <typename Chunk, typename Total, typename T, int Rows, int Columns, int Depth, int Down,
           int Across, int Deep>
@@ -72,6 +37,7 @@ struct Matmul {
 
   struct Shared {
     float4 memory[bytes / 16];
+    float layout[threads / 32][64];
   };
 
   LeftShare left;
@@ -103,16 +69,18 @@ struct Matmul {
     }
   }
 
-  INLINE void multiply(threadgroup const Stage& stage, int row, int column, int first) {
-    UNROLL for (int k = 0; k < Depth / Deep; k += 8) {
-      simdgroup_matrix<T, 8, 8> b[column_blocks];
-      UNROLL for (int c = 0; c < column_blocks; ++c) {
-        b[c] = block_at<true>(stage.right, column + 8 * c, first + k);
-      }
+  INLINE void multiply(threadgroup const Stage& stage, Lane lane, int row, int column, int first) {
+    UNROLL for (int k = 0; k < Depth / Deep; k += 32) {
+      Fragment<T> a[row_blocks];
       UNROLL for (int r = 0; r < row_blocks; ++r) {
-        const simdgroup_matrix<T, 8, 8> a = block_at<false>(stage.left, row + 8 * r, first + k);
-        UNROLL for (int c = 0; c < column_blocks; ++c) {
-          simdgroup_multiply_accumulate(sums[r][c], a, b[c], sums[r][c]);
+        a[r] = left_fragment(stage.left, lane, row + 8 * r, first + k);
+      }
+      UNROLL for (int c = 0; c < column_blocks; ++c) {
+        const Fragment<T> b = right_fragment(stage.right, lane, column + 8 * c, first + k);
+        UNROLL for (int i = 0; i < 4; ++i) {
+          UNROLL for (int r = 0; r < row_blocks; ++r) {
+            simdgroup_multiply_accumulate(sums[r][c], a[r].step(i), b.step(i), sums[r][c]);
+          }
         }
       }
     }
@@ -126,8 +94,8 @@ struct Matmul {
     }
   }
 
-  // Stores the sums, or adds them to `totals` if more are to come. Which lane holds which element
-  // of a block is unspecified, so they pass through memory. The `Deep` SIMD groups that share a
+  // Stores the sums, or adds them to `totals` if more are to come. They pass through memory, so
+  // that the generated stores appear once in the code. The `Deep` SIMD groups that share a
   // part have neighbouring strips, and add them up together.
   template <typename Operands>
   INLINE void drain(thread const Operands& operands, threadgroup float* strips, int3 corner,
@@ -177,9 +145,10 @@ struct Matmul {
     Matmul tile;
     vec<Total, 2> totals[row_blocks * turns] = {};
     tile.load(operands, group, 0, thread_index);
+    const Lane lane = Lane::find(shared.layout[thread_index / 32], thread_index);
     for (int done = 0;;) {
       UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
-        tile.sums[block / column_blocks][block % column_blocks] = zero_block();
+        tile.sums[block / column_blocks][block % column_blocks] = holding(0.0f, 0.0f);
       }
       const int end = is_exact ? min(done + 256 * Deep / Depth, stages) : stages;
       ROLLED for (; done < end; ++done) {
@@ -187,7 +156,7 @@ struct Matmul {
         tile.right.put(stage.right, thread_index, operands.columns_are_adjacent());
         threadgroup_barrier(mem_flags::mem_threadgroup);
         tile.load(operands, group, done + 1, thread_index);
-        tile.multiply(stage, row, column, member / 32 * (Depth / Deep));
+        tile.multiply(stage, lane, row, column, member / 32 * (Depth / Deep));
         threadgroup_barrier(mem_flags::mem_threadgroup);
       }
       const bool is_last = !is_exact || done == stages;

@@ -50,7 +50,7 @@ struct Matvec {
         float x[Rows][8];
         UNROLL for (int r = 0; r < Rows; ++r) {
           float statistic[1];
-          const int input_row = min(row + r, operands.rows() - 1);
+          const int input_row = r == 0 ? row : min(row + r, operands.rows() - 1);
           operands.left(batch, input_row, chunk * Chunk::slices + slice, x[r], statistic);
           statistics[r] += statistic[0];
           inputs[r] += sum_of_eight(x[r]);
@@ -157,7 +157,7 @@ struct Matvec {
     ROLLED for (int i = 0; i < owned_pairs && member < owners; ++i) {
       const int r = (member * owned_pairs + i) / (Columns / 2);
       const int pair = column / 2 + (member * owned_pairs + i) % (Columns / 2);
-      if (row + r < operands.rows() && 2 * pair < operands.columns()) {
+      if ((Rows == 1 || row + r < operands.rows()) && 2 * pair < operands.columns()) {
         const float scale = operands.row_scale(batch, row + r, pick<Rows, 1>(tile.statistics, r));
         operands.store(batch, row + r, pair, scale * pick<owned_pairs, 2>(tile.sums, i),
                        scale * pick<owned_pairs, 2>(tile.sums + 1, i));

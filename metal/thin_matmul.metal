@@ -2,15 +2,13 @@
 //
 // A threadgroup owns `Rows` x `Columns` results, and its `Deep` SIMD groups take turns along the
 // depth, 128 at a time. Each lane dequantizes 32 consecutive weights of a column straight into its
-// two elements of an 8x8 matrix, so the product is computed transposed. The order of a sum's terms
-// is free: in step i, position 2j + h of the matrices' depth stands for element 16h + i of span j.
+// two elements of an 8x8 matrix, so the product is computed transposed. In step i,
+// position 2j + h of the matrices' depth stands for element 16h + i of span j.
 //
-// `Rows` and `Columns` are multiples of 8. A lane holds two neighbours in a row of a matrix, as on
-// every Apple GPU; which two is looked up. The grid is (column tiles, row tiles, batch). `Operands`
+// `Rows` and `Columns` are multiples of 8. The grid is (column tiles, row tiles, batch). `Operands`
 // pads the depth with zeros up to whole chunks.
 
 #include "tiles.metal"
-#include "weights.metal"
 
 template <typename Chunk, typename T, int Rows, int Columns, int Deep>
 struct ThinMatmul {
@@ -26,41 +24,22 @@ struct ThinMatmul {
     int batch;
     int row;     // the tile's first
     int column;  // the tile's first
-    int line;    // of a matrix, that this lane's elements lie in
-    int pair;    // of that line
+    Lane lane;
   };
 
   simdgroup_matrix<float, 8, 8> sums[row_blocks][column_blocks];
 
-  // The position in a matrix of this lane's first element.
-  static INLINE int first_element(threadgroup float* memory, int lane) {
-    memory[lane] = float(lane);
-    memory[lane + 32] = float(lane + 32);
-    simdgroup_barrier(mem_flags::mem_threadgroup);
-    simdgroup_matrix<float, 8, 8> positions;
-    simdgroup_load(positions, memory);
-    simdgroup_barrier(mem_flags::mem_threadgroup);
-    return int(positions.thread_elements()[0]);
-  }
-
-  static INLINE simdgroup_matrix<T, 8, 8> holding(float first, float second) {
-    simdgroup_matrix<T, 8, 8> block;
-    block.thread_elements()[0] = T(first);
-    block.thread_elements()[1] = T(second);
-    return block;
-  }
-
-  static INLINE float weight(thread const Chunk* span, int i) {
-    return span[i / (8 * Chunk::slices)].weight(i % (8 * Chunk::slices));
+  static INLINE T weight(thread const Chunk* span, int i) {
+    return T(span[i / (8 * Chunk::slices)].weight(i % (8 * Chunk::slices)));
   }
 
   template <int UsedBlocks, typename Operands>
   INLINE void accumulate(thread const Operands& operands, Place at, int turn) {
     Chunk weights[column_blocks][span_chunks];
     UNROLL for (int c = 0; c < column_blocks; ++c) {
-      const int column = min(at.column + 8 * c + at.line, operands.columns() - 1);
+      const int column = min(at.column + 8 * c + at.lane.line, operands.columns() - 1);
       UNROLL for (int n = 0; n < span_chunks; ++n) {
-        const int chunk = (4 * turn + at.pair) * span_chunks + n;
+        const int chunk = (4 * turn + at.lane.pair) * span_chunks + n;
         weights[c][n] = Chunk{};
         if (chunk < operands.chunks()) {
           weights[c][n].load(operands, at.batch, column, chunk);
@@ -68,11 +47,11 @@ struct ThinMatmul {
       }
     }
     UNROLL for (int step = 0; step < 16; step += 8) {
-      const int slice = 16 * turn + 2 * at.line + step / 8;
+      const int slice = 16 * turn + 2 * at.lane.line + step / 8;
       float x[UsedBlocks][2][8] = {};
       if (slice < operands.chunks() * Chunk::slices) {
         UNROLL for (int n = 0; n < 2 * UsedBlocks; ++n) {
-          const int row = min(at.row + n / 2 * 8 + 2 * at.pair + n % 2, operands.rows() - 1);
+          const int row = min(at.row + n / 2 * 8 + 2 * at.lane.pair + n % 2, operands.rows() - 1);
           float unused[1];
           operands.left(at.batch, row, slice, x[n / 2][n % 2], unused);
         }
@@ -82,7 +61,7 @@ struct ThinMatmul {
           const simdgroup_matrix<T, 8, 8> a =
               holding(weight(weights[c], step + i), weight(weights[c], 16 + step + i));
           UNROLL for (int r = 0; r < UsedBlocks; ++r) {
-            simdgroup_multiply_accumulate(sums[r][c], a, holding(x[r][0][i], x[r][1][i]),
+            simdgroup_multiply_accumulate(sums[r][c], a, holding(T(x[r][0][i]), T(x[r][1][i])),
                                           sums[r][c]);
           }
         }
@@ -94,12 +73,12 @@ struct ThinMatmul {
   static INLINE void run(thread const Operands& operands, threadgroup Shared& shared, int3 group,
                          int thread_index) {
     const int simd_group = thread_index / 32;
-    const int element = first_element(shared.sums[simd_group], thread_index % 32);
-    const Place at = {group.z, group.y * Rows, group.x * Columns, element / 8, element % 8 / 2};
+    const Lane lane = Lane::find(shared.sums[simd_group], thread_index);
+    const Place at = {group.z, group.y * Rows, group.x * Columns, lane};
 
     ThinMatmul tile;
     UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
-      tile.sums[block / column_blocks][block % column_blocks] = zero_block();
+      tile.sums[block / column_blocks][block % column_blocks] = holding(0.0f, 0.0f);
     }
     ROLLED for (int turn = simd_group; 4 * span_chunks * turn < operands.chunks(); turn += Deep) {
       if (operands.rows() - at.row <= 8) {

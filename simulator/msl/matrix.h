@@ -59,16 +59,32 @@ __INLINE uint first_element() {
 }
 
 #if !defined(__NVPTX__)
+struct product_share {
+  float left[2], right[2], sums[2];
+};
+
+inline void combine_product(void* const* lanes) {
+  float left[64], right[64];
+  for (uint index = 0; index < 64; ++index) {
+    auto share = static_cast<const product_share*>(lanes[lane_of_fragment(index / 2)]);
+    left[index] = share ? share->left[index % 2] : __builtin_nanf("");
+    right[index] = share ? share->right[index % 2] : __builtin_nanf("");
+  }
+#pragma nounroll
+  for (uint index = 0; index < 64; ++index) {
+    auto share = static_cast<product_share*>(lanes[lane_of_fragment(index / 2)]);
+    for (uint k = 0; share && k < 8; ++k) {
+      share->sums[index % 2] += left[index / 8 * 8 + k] * right[k * 8 + index % 8];
+    }
+  }
+}
+
 template <class A, class B>
 __INLINE void accumulate_product(float* sums, const A* a, const B* b, int line) {
-  uint row = first_element() / 8;
-  uint column = first_element() % 8;
-  for (uint k = 0; k < 8; ++k) {
-    float left = shuffle(float(a[k % 2]), lane_of_fragment((row * 8 + k) / 2), line);
-    float2 right = shuffle(float2(b[0], b[1]), lane_of_fragment((k * 8 + column) / 2), line);
-    sums[0] += left * right.x;
-    sums[1] += left * right.y;
-  }
+  product_share share{{float(a[0]), float(a[1])}, {float(b[0]), float(b[1])}, {sums[0], sums[1]}};
+  anodize_fiber_collective(&share, combine_product, line);
+  sums[0] = share.sums[0];
+  sums[1] = share.sums[1];
 }
 #endif
 

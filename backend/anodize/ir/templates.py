@@ -84,7 +84,7 @@ class Matmul(Value):
     is broadcast to [batch, columns].
 
     With `largest_sum`, the operands hold integers of magnitude at most 255, and the magnitudes of
-    a result's products add up to no more than that. Each sum is then exact until it becomes a float.
+    a result's products add up to at most that. Each sum is then exact until it becomes a float.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ MAX_SPLIT_QUERIES = 8  # with more, the queries alone fill the GPU
 # What threadgroup memory holds:
 MAX_SHARED_ELEMENTS = 512  # heads times head size, one query at a time
 MAX_TILED_HEAD_BYTES = 512
-TILED_KEYS = 32
+TILE_BYTES = 8192  # of keys, and as much again of values
 
 
 def launch_attention(attention: Attention, faults: list[str]) -> Iterator[Launch]:
@@ -87,7 +87,7 @@ def _by_query(
     def choose(device: Device) -> dict[str, int]:
         slices = power_of_two_above(-(-attention.largest_size // SLICE))
         team = min(slices, 32, device.attention_threads)
-        keys = max(device.attention_keys // (slices // team), 1)
+        keys = max(device.attention_keys // (slices // team) // min(heads, 2), 1)
         return {"KEYS": keys, "TEAM": team, "THREADS": device.attention_threads}
 
     tile = tile_per_device(choose)
@@ -106,8 +106,13 @@ def _by_query(
 
 
 def _tiled(attention: Attention, faults: list[str], guard: Index) -> Launch:
+    head_bytes = max(power_of_two_above(attention.largest_size), 64) * attention.query.dtype.size
     tile = tile_per_device(
-        lambda d: {"BLOCKS": 1, "KEYS": TILED_KEYS, "THREADS": 32 * d.attention_simd_groups}
+        lambda d: {
+            "BLOCKS": 1,
+            "KEYS": TILE_BYTES // head_bytes,
+            "THREADS": 32 * d.attention_simd_groups,
+        }
     )
     sizes = f"{attention.key_size}, {attention.value_size}"
     query_tiles = ix.ceil_divide(attention.queries, tile["THREADS"] // 32 * tile["BLOCKS"] * 8)

@@ -128,7 +128,7 @@ class AttentionOperands:
 
     def _write_loads(self) -> None:
         attention = self._attention
-        slices = power_of_two_above(-(-attention.largest_size // SLICE))
+        slices = max(power_of_two_above(-(-attention.largest_size // SLICE)), 4)
         first = ix.variable("slice", slices) * SLICE
         operands = {"query": attention.query, "key": attention.key, "value": attention.value}
         for name, operand in operands.items():

@@ -1,4 +1,4 @@
-"""Picks `matvec.metal` for a few rows, `thin_matmul.metal` for some, `matmul.metal` for many."""
+"""Launches `matvec.metal`, `thin_matmul.metal` or `matmul.metal`, by the number of rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
@@ -148,7 +148,7 @@ def _matmul_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
     matmul = operands.matmul
     results = ix.product(map(_typical, (matmul.batch, matmul.rows, operands.columns)))
     tiles = [
-        tile._replace(depth=tile.depth * 2 // matmul.staged_type.size)
+        tile._replace(depth=max(tile.depth * 2 // matmul.staged_type.size, 32 * tile.deep))
         for tile in device.matmul_tiles
     ]
 
