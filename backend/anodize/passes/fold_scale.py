@@ -1,7 +1,7 @@
 """Folds a constant factor into the scale of the dequantize before it.
 
     dequantize(codes, scale, zero).permute(...) * 0.125
-    dequantize(codes, scale * 0.125, zero).permute(...)
+    dequantize(alias(codes), scale * 0.125, zero).permute(...)
 
 Backends expect a scale to be positive, finite and normal, so a product that is not stays as it is.
 So does one that broadcasts or promotes its operand.
@@ -18,6 +18,8 @@ from executorch.backends.transforms.utils import (
     create_constant_placeholder,
     delete_constant_placeholder,
 )
+from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -161,11 +163,25 @@ class _Folder:
         if isinstance(scale, torch.Tensor):
             scale = self._placeholder(scale.detach())
         copies: dict[Node, Node] = {}
+        codes = chain[0].all_input_nodes[0]
         with self.graph.inserting_before(product):
+            if codes.op != "placeholder" or any(len(x.users) > 1 for x in (codes, *chain)):
+                copies[codes] = self._alias(codes, like=chain[0])
             for node in chain:
                 copies[node] = self.graph.node_copy(node, lambda x: copies.get(x, x))
         copies[chain[0]].update_arg(_SCALE_POSITIONS[_name(chain[0])], scale)
         product.replace_all_uses_with(copies[chain[-1]])
+
+    def _alias(self, codes: Node, like: Node) -> Node:
+        """Some backends, such as XNNPACK, give a tensor one scale for its writer and all readers.
+
+        They would ignore the new one, so it gets a tensor of its own.
+        """
+        dialect = exir_ops.edge if isinstance(like.target, EdgeOpOverload) else torch.ops
+        alias = self.graph.call_function(dialect.aten.alias_copy.default, (codes,))
+        alias.meta = like.meta | {"val": codes.meta["val"].clone()}
+        alias.meta.pop("tensor_meta", None)
+        return alias
 
     def _placeholder(self, scale: torch.Tensor) -> Node:
         # Named by content, because methods and .ptd files share constants by name.
