@@ -51,7 +51,7 @@ class Section:
     def reorders(self) -> bool:
         _, _, pair = pair_variables(self.matmuls[0], self.columns)
         in_order = all(
-            result.indices[2] in (column, _clamped(column, self.columns))
+            result.indices[2] in (column, ix.at_most_last(column, self.columns))
             for result, column in zip(self.results, (2 * pair, 2 * pair + 1), strict=True)
         )
         return len(self.matmuls) > 1 or not in_order
@@ -107,18 +107,14 @@ def _candidates(
         if place := _invert(load, columns, loop):
             for gap in sorted({1} | {gap for gap in gaps if gap and columns % (2 * gap) == 0}):
                 first = pair // gap * 2 * gap + pair % gap
+                # The last pair of an odd count reaches past its row, which views would carry over.
                 yield tuple(
                     _only_if(
-                        loop.store(place(batch, row, _clamped(column, columns))),
+                        loop.store(place(batch, row, ix.at_most_last(column, columns))),
                         ix.less(column, columns),
                     )
                     for column in (first, first + gap)
                 )
-
-
-def _clamped(column: Index, columns: Index) -> Index:
-    """The last pair of an odd count reaches past its row, which views would carry into the next."""
-    return ix.minimum(column, columns - 1)
 
 
 def _first_column(load: Load) -> int:

@@ -282,6 +282,13 @@ def clamp(index: Index, lowest: Index, highest: Index) -> Index:
     return minimum(maximum(index, lowest), highest)
 
 
+def at_most_last(position: Index, size: Index) -> Index:
+    """Keeps a position inside an axis. An empty axis has none, so it is never negative."""
+    if less(position, size) == 1 or low(size) > 0:
+        return minimum(position, size - 1)
+    return _operation("Minimum", (position, size - 1), 0, min(high(position), high(size) - 1))
+
+
 def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
     """The offset of an element in a dense row-major tensor."""
     offset: Index = 0

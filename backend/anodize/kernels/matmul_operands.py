@@ -1,6 +1,7 @@
 """The generated half of a matmul kernel: how it loads its operands and stores its results."""
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
@@ -76,10 +77,10 @@ class MatmulOperands:
             parts = {depth: self._factored(depth) for depth in depths}
             elements = [padded(depth, part.element) for depth, part in parts.items()]
             statistic = reduce(operator.add, [padded(k, part.term) for k, part in parts.items()])
+            method.fill({"x": elements, "statistic": [statistic]})
         else:
-            elements = [padded_at(self.matmul.left, (self._batch, self._row, k)) for k in depths]
-            statistic = ZERO
-        method.fill({"x": elements, "statistic": [statistic]})
+            _fill_slice(method, self.matmul.left, (self._batch, self._row), first)
+            method.fill({"statistic": [ZERO]})
         method.finish(
             "void left(int batch, int row, int slice, thread float* x, thread float* statistic)"
         )
@@ -107,7 +108,7 @@ class MatmulOperands:
             method.finish(f"void codes({place}, {arrays})")
         else:
             line = (self._batch, column)[-len(right.shape) + 1 :]
-            method.fill({"x": [padded_at(right, (*line, chunk * SLICE + i)) for i in range(SLICE)]})
+            _fill_slice(method, right, line, chunk * SLICE)
             method.finish(f"void right({place}, thread float* x)")
 
     def _write_store(self, method: Method) -> None:
@@ -122,6 +123,16 @@ class MatmulOperands:
             if not is_last:
                 method.line(f"pair -= {pairs};")
         method.finish("void store(int batch, int row, int pair, float first, float second)")
+
+
+def _fill_slice(method: Method, operand: Value, line: Sequence[Index], first: Index) -> None:
+    """Elements that each need a bounds check cannot be loaded together, so they share a text."""
+    if ix.common_factor(operand.shape[-1]) % SLICE == 0:
+        method.fill({"x": [padded_at(operand, (*line, first + lane)) for lane in range(SLICE)]})
+        return
+    with method.block(f"UNROLL for (int lane = 0; lane < {SLICE}; ++lane)"):
+        element = padded_at(operand, (*line, first + ix.variable("lane", SLICE)))
+        method.line(f"x[lane] = {method.scalar(element)};")
 
 
 def _lines_are_adjacent(operand: Value) -> bool:

@@ -46,8 +46,9 @@ def run(family: Family, arguments: Sequence[Any]) -> torch.Tensor:
     for dispatch in steps.dispatches:
         for buffer in dispatch.buffers:
             if buffer not in tensors:
-                is_input = buffer.region is Region.Input
-                tensors[buffer] = _dense(arguments[int(buffer.key)]) if is_input else result
+                given = arguments[int(buffer.key)] if buffer.region is Region.Input else result
+                # An absent tensor is never read, but its slot has to be bound.
+                tensors[buffer] = _dense(first.new_empty(0) if given is None else given)
         bound = [tensors[buffer] for buffer in dispatch.buffers]
         dispatch.kernel(*bound, *dispatch.parameters, **dispatch.options)
     return result

@@ -144,7 +144,7 @@ def _merge_launches(
     choices = {index: f"CHOICE{number}" for number, index in enumerate(indices)}
     paragraphs = zip(*by_variant(_paragraphs).values(), strict=True)
     source = [
-        _conditional(dict(zip(launches, texts, strict=True)), choices) for texts in paragraphs
+        _merge_texts(dict(zip(launches, texts, strict=True)), choices) for texts in paragraphs
     ]
     macros = {name: index for index, name in choices.items() if name in "".join(source)}
     for name in dict.fromkeys(name for launch in launches.values() for name in launch.macros):
@@ -207,6 +207,19 @@ def _select_each(lists: Mapping[Variant, Sequence[Index]]) -> tuple[Index, ...]:
         _select({v: items[position] for v, items in lists.items() if position < len(items)})
         for position in range(max(map(len, lists.values())))
     )
+
+
+def _merge_texts(texts: Mapping[Variant, str], macros: Mapping[Index, str]) -> str:
+    """Texts of one length often differ only in a type here and there, so lines are merged too."""
+    by_length: dict[int, dict[Variant, str]] = defaultdict(dict)
+    for variant, text in texts.items():
+        by_length[text.count("\n")][variant] = text
+    merged: dict[Variant, str] = {}
+    for alike in by_length.values():
+        lines = zip(*(text.splitlines(keepends=True) for text in alike.values()), strict=True)
+        by_line = "".join(_conditional(dict(zip(alike, x, strict=True)), macros) for x in lines)
+        merged |= dict.fromkeys(alike, by_line)
+    return min(_conditional(texts, macros), _conditional(merged, macros), key=len)
 
 
 def _conditional(texts: Mapping[Variant, str], macros: Mapping[Index, str]) -> str:
