@@ -65,12 +65,15 @@ class Case:
     def _operands(self, stored):
         return [x.mT if swapped else x for x, swapped in zip(stored, self.transposed, strict=True)]
 
-    def as_one_operator(self, a, b, *parameters):
+    def arguments(self, a, b, *parameters):
         arguments = []
         dtypes = (torch.float32, torch.float32, self.sides[2].dtype)
         for number, side in enumerate(self.sides):
             arguments += [*parameters[2 * number : 2 * number + 2], dtypes[number], *side.bounds]
-        return torch.ops.fused_quant.bmm(*self._operands([a, b]), *arguments)
+        return [*self._operands([a, b]), *arguments]
+
+    def as_one_operator(self, *tensors):
+        return torch.ops.fused_quant.bmm(*self.arguments(*tensors))
 
     def as_three_operators(self, a, b, *parameters):
         def applied(operator, x, number):

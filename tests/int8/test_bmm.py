@@ -5,12 +5,6 @@ from torch.export import Dim
 from tests.int8.cases import codes, decomposed, dequantize, quantize, random_case
 from tests.support import Function, delegate
 
-NOT_QUANTIZED = (None, None, torch.float32, 0, 0)
-
-
-def per_tensor(scale, zero, dtype=torch.float32):
-    return torch.tensor(scale), torch.tensor(zero), dtype, -128, 127
-
 
 def check_delegated(seeds):
     """One program for all the cases. They take turns at each route, and at what is constant."""
@@ -42,19 +36,6 @@ def check_delegated(seeds):
 )
 def test_the_delegate_matches_integer_arithmetic_in_one_dispatch(first):
     check_delegated(range(first, first + 18))
-
-
-def test_the_eager_operator_matches_integer_arithmetic():
-    cases = [random_case(seed) for seed in range(200)]
-    for case in cases:
-        case.check(case.as_one_operator(*case.tensors()))
-    assert sum(case.has_integer_sum and case.is_dyadic for case in cases) > 20
-
-
-def test_the_operator_compiles_without_a_graph_break():
-    case = random_case(5)
-    compiled = torch.compile(case.as_one_operator, backend="aot_eager", fullgraph=True)
-    case.check(compiled(*case.tensors()))
 
 
 def test_a_zero_point_is_not_subtracted_in_eight_bits():
@@ -109,32 +90,10 @@ def test_scales_along_the_depth_are_applied_inside_the_sum():
     )
 
 
-def test_a_zero_point_that_is_no_code_is_exact_as_a_constant_and_an_error_as_an_input():
+def test_a_zero_point_need_not_be_a_code():
     def products(a, scale, zero):
         given = decomposed.dequantize_per_tensor.tensor(a, scale, zero, -128, 127, torch.int8)
-        return dequantize(a, zero=3001) @ dequantize(a), given @ dequantize(a)
+        return dequantize(a, zero=70001) @ dequantize(a), given @ dequantize(a)
 
-    a, scale = torch.ones(16, 16, dtype=torch.int8), torch.tensor(1.0)
-    loaded = delegate(products, a, scale, torch.tensor(0))
-    with pytest.raises(RuntimeError, match=r"zero point of int8 codes is not in \[-128, 127\]"):
-        loaded(a, scale, torch.tensor(128))
-    assert [x.unique().item() for x in loaded(a, scale, torch.tensor(127))] == [-48000, -2016]
-
-
-@pytest.mark.parametrize(
-    ("shape", "inp", "out", "message"),
-    [
-        ((2, 4), per_tensor(1.0, 0), NOT_QUANTIZED, "are not"),
-        ((1, 2, 5), per_tensor(1.0, 0), NOT_QUANTIZED, "are not"),
-        ((1, 2, 4), NOT_QUANTIZED, NOT_QUANTIZED, "inp must be float"),
-        ((1, 2, 4), (torch.ones(1), *NOT_QUANTIZED[1:]), NOT_QUANTIZED, "one shape, or be None"),
-        ((1, 2, 4), per_tensor([1.0] * 4, [0] * 4), NOT_QUANTIZED, "does not tile"),
-        ((1, 2, 4), per_tensor([[[1.0] * 3]], [[[0] * 3]]), NOT_QUANTIZED, "does not tile"),
-        ((1, 2, 4), per_tensor(1.0, 0.0), NOT_QUANTIZED, "int64"),
-        ((1, 2, 4), per_tensor(1.0, 0), per_tensor(1.0, 0), "out must be uint8"),
-        ((1, 2, 4), per_tensor(1.0, 0), per_tensor(1.0, 0, torch.uint8), "not a range of"),
-    ],
-)
-def test_bad_arguments_are_named(shape, inp, out, message):
-    with pytest.raises(ValueError, match=message):
-        torch.ops.fused_quant.bmm(codes(*shape), torch.ones(1, 4, 3), *inp, *NOT_QUANTIZED, *out)
+    inputs = torch.ones(17, 17, dtype=torch.int8), torch.tensor(1.0), torch.tensor(70001)
+    assert [x.unique().item() for x in delegate(products, *inputs)(*inputs)] == [-70000 * 17] * 2

@@ -68,6 +68,8 @@ class Parameters:
             0 if count == 1 else index // length
             for index, length, count in zip(at, self.block, self.counts, strict=True)
         ]
+        if parameter.shape == self.counts:
+            return tuple(blocks)
         return ix.unflatten(ix.flatten(blocks, self.counts), parameter.shape)
 
     def at(self, parameter: Value, at: Indices) -> Scalar:
@@ -88,17 +90,21 @@ class Dequantized(Map):
     def scale(self, at: Indices) -> Scalar:
         return self.parameters.at(self.parameters.scales, at)
 
-    def _dequantized(self, at: Indices) -> Scalar:
-        centered = self.codes.at(at)
+    def centered(self, at: Indices) -> Scalar:
+        """The code less its zero point."""
+        code = self.codes.at(at)
         if zero_points := self.parameters.zero_points:
             is_wide = self.codes.dtype.size > 2 and not zero_points.dtype.is_float
-            centered = sc.convert(centered, DType.int64 if is_wide else DType.float32)
-            centered -= self.parameters.at(zero_points, at)
-        return sc.convert(centered, DType.float32) * self.scale(at)
+            code = sc.convert(code, DType.int64 if is_wide else DType.float32)
+            code -= self.parameters.at(zero_points, at)
+        return sc.convert(code, DType.float32)
+
+    def _dequantized(self, at: Indices) -> Scalar:
+        return self.centered(at) * self.scale(at)
 
     @property
     def largest_integer(self) -> int | None:
-        """A bound on `integer`, or None unless the codes have 8 bits and whole zero points."""
+        """A bound on `centered`, or None unless the codes have 8 bits and whole zero points."""
         zero_points = self.parameters.zero_points
         if self.codes.dtype.size > 1 or (zero_points and zero_points.dtype.is_float):
             return None
@@ -110,18 +116,12 @@ class Dequantized(Map):
         largest = max(highest - int(zero_points.data.min()), int(zero_points.data.max()) - lowest)
         return largest if largest <= LARGEST_CENTERED_CODE else None
 
-    def integer(self, at: Indices) -> Scalar:
-        """The code less its zero point. One that arrives with the call has to be a code itself."""
+    @property
+    def is_bounded(self) -> bool:
+        """False if a zero point arrives with the call, and so may break `largest_integer`."""
         zero_points = self.parameters.zero_points
-        if zero_points is None:
-            return self.codes.at(at)
-        zero = self.parameters.at(zero_points, at)
-        is_trusted = isinstance(zero_points, (Constant, Chosen))
-        if not is_trusted and zero_points.dtype is not self.codes.dtype:
-            lowest, highest = limits(self.codes.dtype)
-            fault = f"a zero point of {self.codes.dtype.name} codes is not in [{lowest}, {highest}]"
-            zero = sc.position(ix.from_atom(sc.Lookup(zero, lowest, highest + 1, fault)))
-        return self.codes.at(at) - zero
+        is_known = isinstance(zero_points, Constant | Chosen | None)
+        return is_known or (zero_points is not None and zero_points.dtype is self.codes.dtype)
 
 
 def copy_narrow(view: Value) -> Value:
@@ -151,6 +151,7 @@ class RowScaled(LowBit):
     """A weight that is `integers`, with one scale for each row."""
 
     largest_integer = LARGEST_CENTERED_CODE
+    is_bounded = True
 
     def __init__(self, weight: LowBit, integers: LowBit, largest_row: int) -> None:
         parts = (weight.words, weight.scales, weight.offsets)
@@ -158,7 +159,7 @@ class RowScaled(LowBit):
         self.integers = integers
         self.largest_row = largest_row  # the sum of a row's magnitudes
 
-    def integer(self, at: Indices) -> Scalar:
+    def centered(self, at: Indices) -> Scalar:
         return self.integers.at(at)
 
     def scale(self, at: Indices) -> Scalar:

@@ -20,8 +20,7 @@ from anodize.ir.scalar import Branch, Convert, Load, Scalar
 from anodize.ir.templates import LowBit, Matmul
 from anodize.ir.values import Constant, Map, Value, axes
 
-_ZERO = sc.literal(0, DType.int32)
-_PADDING = sc.literal(0, DType.float32)
+_ZERO = sc.literal(0, DType.float32)
 
 
 def multiply(left: Value, right: Value, bias: Value | None, dtype: DType) -> Value:
@@ -31,6 +30,8 @@ def multiply(left: Value, right: Value, bias: Value | None, dtype: DType) -> Val
     if first is None or second is None:
         return Matmul(left, right, bias, dtype)
     largest = min(first.largest_line * second.largest, second.largest_line * first.largest)
+    if largest >= 2**24 and DType.float32 in (first.integers.dtype, second.integers.dtype):
+        largest = max(largest, 2**31)  # the bound is not sure, so the total takes 64 bits
     sums = Matmul(first.integers, second.integers, None, DType.float32, largest_sum=largest)
 
     def rescaled(at: Indices) -> Scalar:
@@ -75,7 +76,7 @@ class _Element:
     inside: Index
 
     def integer(self) -> Scalar:
-        return sc.branch(self.inside, lambda: self.source.integer(self.at), lambda: _ZERO)
+        return sc.branch(self.inside, lambda: self.source.centered(self.at), lambda: _ZERO)
 
 
 def _factored(operand: Value) -> _Factored | None:
@@ -102,7 +103,8 @@ def _factored(operand: Value) -> _Factored | None:
 
     if isinstance(operand, RowScaled):
         return _Factored(operand.integers, scale, largest, operand.largest_row)
-    integers = Map(operand.shape, DType.float16, integer)
+    # A zero point that is no code costs float32 only its last digits, where half would overflow.
+    integers = Map(operand.shape, DType.float16 if source.is_bounded else DType.float32, integer)
     return _Factored(integers, scale, largest, largest * ix.high(operand.shape[-1]))
 
 
@@ -113,7 +115,7 @@ def _quantized_element(scalar: Scalar, inside: Index = 1) -> _Element | None:
             return _Element(source, at, inside)
         case Load(value=Map() as view, indices=at) if not view.keep:
             return _quantized_element(view.definition(at), inside)
-        case Branch(operands=(taken, other), indices=(condition,)) if other is _PADDING:
+        case Branch(operands=(taken, other), indices=(condition,)) if other is _ZERO:
             return _quantized_element(taken, inside * condition)
     return None
 

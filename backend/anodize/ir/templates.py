@@ -118,7 +118,7 @@ class Matmul(Value):
     def staged_type(self) -> DType:
         """What the operands are rounded to for the matrix instructions."""
         if self.largest_sum is not None:
-            return DType.float16
+            return self.left.dtype if self.left.dtype is self.right.dtype else DType.float32
         return self.dtype if self.left.dtype is self.dtype else DType.float32
 
     @property

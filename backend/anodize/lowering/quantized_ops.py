@@ -106,9 +106,15 @@ def quantize(
     if source and bounds == limits(op.dtype) and _undoes(source, parameters, op.dtype):
         return codes_under(x, source)
     lowest, highest = (element_of(bound, axes(x.shape), DType.int64) for bound in bounds)
-    make = functools.partial(
-        Quantized, dtype=op.dtype, bounds=(lowest, highest), shifts_first=shifts_first
-    )
+
+    def make(x: Value, parameters: Parameters) -> Value:
+        result = Quantized(x, parameters, op.dtype, (lowest, highest), shifts_first)
+        # A report names what is stored, and should say what was quantized.
+        producer = result.operands[0].origin if result.operands else None
+        if producer and result.origin:
+            result.origin = replace(result.origin, operator=f"quantized {producer.operator}")
+        return result
+
     return _in_memory_order(make, x, parameters)
 
 

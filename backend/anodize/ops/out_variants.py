@@ -8,13 +8,13 @@ from anodize.ir import index as ix
 from anodize.ir.dtypes import DType
 from anodize.ir.graph import Argument
 from anodize.ir.values import Buffer, Region, Source, Value
-from anodize.ops import low_bit_family
+from anodize.ops import fused_quant_family, low_bit_family
 from anodize.ops.family import FIELDS, Call, Family
 from anodize.ops.variants import all_variants, merge
 from anodize.payload import container
 from anodize.payload.builder import build_program
 
-OPERATORS = [*low_bit_family.OPERATORS]
+OPERATORS = [*low_bit_family.OPERATORS, fused_quant_family.BMM]
 
 _ANY_TYPE = -1
 _INDENTATION = re.compile(r"^\s+", re.MULTILINE)  # an eighth of the payload
