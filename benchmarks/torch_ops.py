@@ -73,7 +73,7 @@ def _mps_without_device(layer: _Layer, x: Tensor) -> float:
     """Our Python, up to the call of the shader."""
     operator = torch.ops.torchao._linear_fp_act_4bit_weight.default
     key = torch._C.DispatchKeySet(torch._C.DispatchKey.MPS)
-    with mock.patch.object(torch.mps, "compile_shader", lambda _: _IdleShaders()):
+    with mock.patch.object(torch.mps, "compile_shader", return_value=_IdleShaders()):
         return _microseconds(operator.redispatch, key, *layer.arguments(x))
 
 

@@ -11,6 +11,9 @@ from pathlib import Path
 schema_path, output_path = map(Path, sys.argv[1:])
 package_path = Path(__file__).parents[1] / "backend/anodize/__init__.py"
 
+# A wheel is built without torch, so a checkout's build must not come to rely on it.
+sys.modules["torch"] = None
+
 # The package is given a place without being run, since its `__init__` needs both.
 package = importlib.util.spec_from_file_location("anodize", package_path)
 sys.modules[package.name] = importlib.util.module_from_spec(package)

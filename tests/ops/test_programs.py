@@ -19,7 +19,7 @@ from torchao.quantization import quantize_
 
 from anodize import native
 from anodize.pte import read_method
-from tests.ops.cases import BAD_CALLS, GOOD, case
+from tests.ops.cases import BAD_CALLS, GOOD, case, packed, packer
 from tests.ops.routes import HAS_MPS, without_delegate
 from tests.simulator.metal import count
 from tests.support import Function, Loaded, assert_matches, export, lower
@@ -145,6 +145,28 @@ def test_the_delegate_fuses_the_operator_and_loads_an_input_weight_as_words():
     assert set(report.reads) == {"float32", "uint32"}
     (partition,) = read_method(loaded.data, "forward").partitions
     assert any(b"const uint4*" in text for text in partition.texts)
+
+
+def test_the_delegate_packs_a_constant_at_export_and_an_input_in_the_call():
+    each, codes = case(3, (1, 40, 2, 32)), torch.randint(8, (2, 40), dtype=torch.uint8)
+
+    def model(a, given, stored, s, z):
+        return packer(3)(given), each.call(a, packer(3)(stored), s, z)
+
+    loaded = lower(export(Function(model, stored=codes, s=each.s, z=each.z), each.a, codes.clone()))
+    stream = packed(codes, 3)
+    assert_matches(loaded(each.a, codes), (stream, each.call(each.a, stream, each.s, each.z)))
+    assert loaded.explain().dispatches == 2
+    with pytest.raises(native.DelegateError, match="a code in W of pack_weight_3bit is out of"):
+        loaded(each.a, codes + 8)
+
+
+def test_the_delegate_takes_a_weight_whose_sizes_are_dynamic():
+    first, columns, groups = case(4, (2, 64, 7, 32)), Dim("columns", max=9), Dim("groups", max=4)
+    dynamic = [{1: 32 * groups}, {0: columns, 1: 16 * groups}, *[{0: columns, 1: groups}] * 2]
+    loaded = lower(export(first.call, *first.tensors, dynamic=dynamic))
+    other = case(4, (2, 96, 3, 32))
+    assert_matches(loaded(*other.tensors), other.expected)
 
 
 def network():

@@ -1,12 +1,15 @@
-"""torchao's low-bit linear operators, which become the same matmul as any other low-bit layer."""
+"""torchao's low-bit operators. A linear becomes the same matmul as any other low-bit layer."""
 
 from functools import partial
 
-from anodize.ir.values import Value
+from anodize.ir import scalar as sc
+from anodize.ir.index import Indices
+from anodize.ir.positions import checked_positions
+from anodize.ir.values import Map, Value
 from anodize.lowering.matmul import product
 from anodize.lowering.quantized import low_bit
 from anodize.lowering.registry import Op, lowers
-from anodize.ops.low_bit_family import MIXED_LINEAR, TORCHAO_LINEARS
+from anodize.ops.low_bit_family import MIXED_LINEAR, PACKERS, TORCHAO_LINEARS
 
 
 @lowers(MIXED_LINEAR.name, folds=False)
@@ -16,5 +19,22 @@ def low_bit_linear(
     return product(op, x, low_bit(op, stream, bits, group, x.shape[1], scales, offsets))
 
 
+def pack(op: Op, codes: Value, bits: int) -> Value:
+    code_at = checked_positions(op.graph, codes, 2**bits, f"a code in W of {op.place}")
+
+    def byte(at: Indices) -> sc.Scalar:
+        row, column = at
+        result = sc.literal(0, op.dtype)
+        for bit in range(8):
+            place = 8 * column + bit
+            code = sc.convert(sc.position(code_at((row, place // bits))), op.dtype.computed_as)
+            chosen = sc.apply("&", sc.apply(">>", code, sc.position(place % bits)), 1)
+            result = sc.apply("|", result, sc.apply("<<", chosen, bit))
+        return result
+
+    return Map(op.shape, op.dtype, byte, keep=True)
+
+
 for _bits, _operator in TORCHAO_LINEARS.items():
     lowers(_operator.name, folds=False)(partial(low_bit_linear, bits=_bits))
+    lowers(PACKERS[_bits])(partial(pack, bits=_bits))

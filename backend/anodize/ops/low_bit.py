@@ -12,10 +12,9 @@ from anodize.ops import registration
 from anodize.ops.arguments import refuse
 from anodize.ops.dequantize import dequantize
 from anodize.ops.family import Operator
-from anodize.ops.low_bit_family import MIXED_LINEAR, OPERATORS, TORCHAO_LINEARS, WIDTHS
+from anodize.ops.low_bit_family import MIXED_LINEAR, OPERATORS, PACKERS, TORCHAO_LINEARS
 
 _PARAMETERS = "Tensor A, Tensor B, int group_size, Tensor S, Tensor Z"
-_PACKERS = {bits: f"torchao::_pack_weight_{bits}bit" for bits in WIDTHS}
 
 
 def _empty_packed(bits: int, codes: Tensor) -> Tensor:
@@ -77,13 +76,13 @@ def _define_gradient(operator: Operator) -> None:
 
 def _register() -> None:
     registration.define_operator(MIXED_LINEAR, f"{_PARAMETERS}, int bits", _linear)
-    for bits, packer in _PACKERS.items():
+    for bits, packer in PACKERS.items():
         registration.define_operator(TORCHAO_LINEARS[bits], _PARAMETERS, _linear)
         kernels = dict.fromkeys(("CPU", "MPS"), functools.partial(_pack, bits))
         registration.define(packer, "(Tensor W) -> Tensor", kernels)
     # Importing this registers torchao's own fake kernels, which fails if ours come first.
     importlib.import_module("torchao.experimental.ops.mps")
-    for bits, packer in _PACKERS.items():
+    for bits, packer in PACKERS.items():
         fake = functools.partial(_empty_packed, bits)
         torch.library.register_fake(packer, fake, lib=registration.library_of(packer))
     for operator in OPERATORS:

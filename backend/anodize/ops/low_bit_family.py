@@ -72,6 +72,7 @@ def _build(call: Call) -> Value:
 _PARAMETERS = ("A", "B", "group_size", "S", "Z", "bits", "allows_wide_scales")
 FAMILY = Family("low_bit_linear", _PARAMETERS, _check, _build)
 
+PACKERS = {bits: f"torchao::_pack_weight_{bits}bit" for bits in WIDTHS}
 TORCHAO_LINEARS = {
     bits: Operator(f"torchao::_linear_fp_act_{bits}bit_weight", FAMILY, (bits, False))
     for bits in WIDTHS

@@ -54,7 +54,8 @@ EValue value_for(const schema::Argument& argument, int size, std::vector<TensorP
   if (!sizes.empty()) {
     sizes.back() = size;
   }
-  const auto dtype = static_cast<ScalarType>(argument.dtype());
+  const bool is_any = argument.dtype() == kAnyType;
+  const auto dtype = is_any ? ScalarType::Float : static_cast<ScalarType>(argument.dtype());
   std::vector<uint8_t> bytes((sizes.empty() ? 1 : size) * executorch::runtime::elementSize(dtype));
   return *tensors.emplace_back(executorch::extension::make_tensor_ptr(sizes, bytes, dtype));
 }
