@@ -23,7 +23,7 @@ HOMEBREW_PACKAGES := flatbuffers xxhash
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --requirements pyproject.toml
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-all lint bench bench-smoke clean
+.PHONY: build demo test test-all operator-suite lint bench bench-smoke clean
 
 build: $(SETUP)
 	@$(BIN)/cmake -DPython_EXECUTABLE=$(BIN)/python -P cmake/BuildInPlace.cmake
@@ -37,6 +37,9 @@ test: lint
 
 test-all: lint
 	$(PYTEST)
+
+operator-suite: build
+	$(PYTEST) -p tests.operators.executorch_suite -q --disable-warnings
 
 lint: build
 	$(BIN)/ruff check

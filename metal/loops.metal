@@ -4,6 +4,24 @@
 
 #include "reduce.metal"
 
+INLINE void add_atomically(device float* total, float term) {
+  device atomic_float* shared = reinterpret_cast<device atomic_float*>(total);
+  atomic_fetch_add_explicit(shared, term, memory_order_relaxed);
+}
+
+INLINE void add_atomically(device int* total, int term) {
+  device atomic_int* shared = reinterpret_cast<device atomic_int*>(total);
+  atomic_fetch_add_explicit(shared, term, memory_order_relaxed);
+}
+
+// There is no 64-bit atomic sum. Whichever thread makes the low half wrap carries into the high one.
+INLINE void add_atomically(device long* total, long term) {
+  device atomic_uint* halves = reinterpret_cast<device atomic_uint*>(total);
+  const uint2 parts = as_type<uint2>(term);
+  const uint old = atomic_fetch_add_explicit(halves, parts.x, memory_order_relaxed);
+  atomic_fetch_add_explicit(halves + 1, parts.y + uint(old + parts.x < old), memory_order_relaxed);
+}
+
 struct Loops {
   struct Shared {
     long scratch[32];

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from executorch.exir import to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.runtime import Runtime
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -13,6 +13,9 @@ from anodize.explain import explain
 
 # Relative norm of the error: a few roundings of each type.
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 1.5e-3, torch.bfloat16: 1.2e-2}
+
+# ExecuTorch's verifier refuses operators outside the core set, and some integer types.
+UNVERIFIED = EdgeCompileConfig(_check_ir_validity=False)
 
 
 class Function(torch.nn.Module):
@@ -56,10 +59,10 @@ def export(model, *inputs, dynamic=None):
     return torch.export.export(module, inputs, dynamic_shapes=dynamic)
 
 
-def lower(programs, strict=True, **options):
+def lower(programs, strict=True, config=None, **options):
     """With `strict`, lowering fails unless every operator is delegated."""
     partitioner = anodize.AnodizePartitioner(strict=strict, **options)
-    edge = to_edge_transform_and_lower(programs, partitioner=[partitioner])
+    edge = to_edge_transform_and_lower(programs, partitioner=[partitioner], compile_config=config)
     return Loaded(edge.to_executorch().buffer)
 
 
@@ -91,9 +94,9 @@ def assert_matches(actual, expected, tolerance=None):
         assert error <= (tolerance or TOLERANCE[got.dtype])
 
 
-def check(model, *inputs, dynamic=None, tolerance=None):
+def check(model, *inputs, dynamic=None, tolerance=None, **options):
     """Asserts that the whole model is delegated and matches eager, and returns it loaded."""
-    loaded = delegate(model, *inputs, dynamic=dynamic)
+    loaded = delegate(model, *inputs, dynamic=dynamic, **options)
     assert_matches(loaded(*inputs), in_float64(model, *inputs), tolerance)
     return loaded
 

@@ -7,15 +7,19 @@ from collections import Counter
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data, tag_mutated_buffer
-from torch.export import ExportedProgram
-from torch.fx import Node
-from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
-from torch.fx.passes.operator_support import create_op_support
+from torch.export import ExportedProgram, default_decompositions
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._pytree import tree_leaves
 
 from anodize.lowering.program import refusals
 from anodize.lowering.registry import LOWERINGS, module_of
+from anodize.lowering.tensors import is_supported
 from anodize.native import BACKEND_ID
+from anodize.partitions import find_partitions
 from anodize.passes.autocast import apply_autocast, has_regions
+from anodize.passes.returned_states import copy_returned_states
+from anodize.passes.splits import slice_dynamic_splits
 
 logger = logging.getLogger("anodize")
 
@@ -37,6 +41,7 @@ class AnodizePartitioner(Partitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         self._has_transformed = True
+        exported_program = copy_returned_states(slice_dynamic_splits(exported_program))
         if self.autocast is None and not has_regions(exported_program):
             return exported_program
         return apply_autocast(exported_program, self.autocast)
@@ -44,23 +49,34 @@ class AnodizePartitioner(Partitioner):
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[torch._ops.OpOverload], None]:
         """An operator stays whole if every call of it can be lowered.
 
-        Deciding call by call would cost ExecuTorch another trace of the whole program.
+        ExecuTorch has no kernel for most of them, so none may be left outside. Some calls appear
+        only when other operators decompose; finding those takes another trace, which a plain
+        program is spared.
         """
-        refused = refusals(ep, only_whole=True)
-        candidates = _whole_operators()
-        if refused or _has_foreign_values(ep):
-            present = {node.target for node in ep.graph.nodes} - {node.target for node in refused}
-            candidates = [candidate for candidate in candidates if candidate in present]
-        return candidates, None
+        if ep.dialect == "EDGE":  # ExecuTorch asks once more after lowering
+            return [], None
+        whole = _whole_operators()
+        calls = [node for node in ep.graph.nodes if node.target in whole]
+        if _is_plain(ep) and not refusals(ep, calls):
+            return list(whole), None
+        table = default_decompositions()
+        for overload in whole:
+            table.pop(overload, None)
+        decomposed = ep.run_decompositions(table)
+        graphs = [m.graph for m in decomposed.graph_module.modules() if isinstance(m, GraphModule)]
+        for graph in graphs:
+            calls = [node for node in graph.nodes if node.target in whole]
+            whole -= {node.target for node in refusals(decomposed, calls)}
+        return list(whole), None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         if self.autocast and not self._has_transformed:
             raise ValueError("autocast needs to_edge_transform_and_lower: to_backend is too late")
-        refused = refusals(exported_program)
+        partitions, refused = find_partitions(exported_program)
         if refused:
             self._report(refused)
         tags = {}
-        for number, nodes in enumerate(_partitions(exported_program, refused)):
+        for number, nodes in enumerate(partitions):
             tag = f"anodize_{number}"
             tags[tag] = DelegationSpec(BACKEND_ID, [])
             for node in nodes:
@@ -85,41 +101,25 @@ class AnodizePartitioner(Partitioner):
         logger.warning(report)
 
 
-def _whole_operators() -> list[torch._ops.OpOverload]:
+def _whole_operators() -> set[torch._ops.OpOverload]:
     overloads = []
     for name, lowering in LOWERINGS.items():
         if lowering.whole:
             namespace, packet, *overload = name.replace("::", ".").split(".")
             found = getattr(getattr(torch.ops, namespace), packet, None)
             overloads += [getattr(found, *(overload or ["default"]))] if found else []
-    return overloads
+    return set(overloads)
 
 
-def _has_foreign_values(program: ExportedProgram) -> bool:
-    """Whether decomposing other operators might bring out a call that would be refused."""
-    traced = (node.meta.get("val") for node in program.graph.nodes)
-    tensors = (value for value in traced if isinstance(value, torch.Tensor))
-    is_unbounded = any(not bounds.upper.is_Integer for bounds in program.range_constraints.values())
+def _is_plain(program: ExportedProgram) -> bool:
+    """Whether every type and size is one that the kernels have, in one straight graph."""
+    traced = tree_leaves([node.meta.get("val") for node in program.graph.nodes])
+    tensors = [value for value in traced if isinstance(value, torch.Tensor)]
+    ranges = program.range_constraints
+    symbols = free_symbols([tensor.shape for tensor in tensors])
+    is_bounded = all(symbol in ranges and ranges[symbol].upper.is_Integer for symbol in symbols)
     has_branches = any(node.op == "get_attr" for node in program.graph.nodes)
-    is_wide = any(t.dtype is torch.float64 or t.is_complex() for t in tensors)
-    return is_unbounded or has_branches or is_wide
-
-
-def _partitions(program: ExportedProgram, refused: dict[Node, str]) -> list[list[Node]]:
-    calls = [node for node in program.graph.nodes if node.op == "call_function"]
-    if not refused:
-        return [calls] if calls else []
-    taken = set(calls) - refused.keys()
-    support = create_op_support(lambda _, node: node in taken)
-    finder = CapabilityBasedPartitioner(
-        program.graph_module, support, allows_single_node_partition=True
-    )
-    groups = [list(partition.nodes) for partition in finder.propose_partitions()]
-    return [nodes for nodes in groups if any(map(_makes_tensor, nodes))]
-
-
-def _makes_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.Tensor)
+    return is_bounded and not has_branches and all(is_supported(x.dtype) for x in tensors)
 
 
 def _tag_states(program: ExportedProgram) -> None:

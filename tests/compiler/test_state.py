@@ -25,6 +25,7 @@ def test_a_buffer_that_is_also_returned_keeps_its_first_value():
     loaded = delegate(
         Function(lambda x, state: state.add_(x), state=torch.tensor([5.0, 7.0])), ones
     )
+    assert loaded.explain().outside == []
     assert [loaded(ones).tolist() for _ in range(2)] == [[6, 8], [7, 9]]
 
 

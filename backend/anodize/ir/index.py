@@ -229,6 +229,11 @@ def less(left: Index, right: Index) -> Index:
         return 1
     if _is_negative(right - left - 1):
         return 0
+    # 8*x + 3 < 64 is x < 8, as it is for the other seven lanes of a vector.
+    constant = constant_part(left - right)
+    varying = left - right - constant
+    if (factor := common_factor(varying)) > 1 and not on_host(varying):
+        left, right = varying // factor, -(constant // factor)
     return _operation("Less", (left, right), 0, 1)
 
 

@@ -10,7 +10,7 @@ from anodize.ir import scalar as sc
 from anodize.ir.affine import Quantized
 from anodize.ir.scalar import Load, Scalar
 from anodize.ir.templates import Matmul
-from anodize.ir.values import Loop, Map, Reduce, Source, Update, Value, axes, resolve
+from anodize.ir.values import InPlace, Loop, Map, Reduce, Source, Value, axes, resolve
 
 MAX_OPERANDS = 20  # Metal has 31 buffer slots, and merged kernels need some too
 MAX_INLINED = 48  # evaluations in one kernel: Apple's instruction cache is small
@@ -70,7 +70,7 @@ def choose_stored(results: Sequence[Value]) -> list[Value]:
         else:
             kernels[value] = _Kernel()
             note(value, value.sample())
-            if isinstance(value, Update):
+            if isinstance(value, InPlace):
                 queue(value.base)
     for value in kernels:
         value.inlined = _is_cast_of_stored(value, uses)

@@ -6,6 +6,7 @@ it is stored or explicitly converted.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -134,7 +135,15 @@ class Lookup(ix.Atom):
         self.high = max(ix.high(end) - 1, self.low + 1)  # never a constant: the check must stay
         positions = [index for node in walk([scalar], False) for index in node.indices]
         self.variables = ix.variables_of(*positions)
-        self.text = f"Lookup({positions}, {end})"
+        # Spelled out, the text of a chain of lookups would grow exponentially.
+        self.text = f"Lookup({zlib.crc32(f'{positions} {end}'.encode())})"
+
+
+def looked_up(number: Scalar, size: Index) -> Index:
+    """A computed number as an index into `size`, clamped to it. A fraction is dropped."""
+    if number.dtype.is_float:
+        number = convert(apply("fmin", apply("fmax", number, 0), 2**30), DType.int32)
+    return ix.from_atom(Lookup(number, 0, size, ""))
 
 
 def literal(number: Number, dtype: DType) -> Scalar:

@@ -8,7 +8,7 @@ from anodize.ir import scalar as sc
 from anodize.ir.graph import Graph
 from anodize.ir.inlining import choose_stored
 from anodize.ir.scalar import Load
-from anodize.ir.values import Buffer, Map, Region, Source, Update, Value, axes, copy, resolve
+from anodize.ir.values import Buffer, InPlace, Map, Region, Source, Value, axes, copy, resolve
 
 
 @dataclass
@@ -43,7 +43,7 @@ def assign_buffers(graph: Graph) -> Storage:
             storage.aliases.update(chain)
             del overwrites[value]
 
-    bases = {value.base for value in stored if isinstance(value, Update)}
+    bases = {value.base for value in stored if isinstance(value, InPlace)}
     for value in stored:
         original = _original(value)
         is_spare = original is not None and original.buffer.region is Region.Arena
@@ -54,7 +54,7 @@ def assign_buffers(graph: Graph) -> Storage:
         if is_spare and original and value in bases and storage.readers[original] == [value]:
             storage.aliases.add(value)
 
-        if isinstance(value, Update):
+        if isinstance(value, InPlace):
             value.buffer = value.base.buffer
         elif original and value in storage.aliases:
             value.buffer = original.buffer
@@ -69,7 +69,7 @@ def assign_buffers(graph: Graph) -> Storage:
 
 def _reads(value: Value) -> list[Value]:
     loaded = [load.value for load in sc.loads_in(value.sample()) if not load.value.inlined]
-    return list(dict.fromkeys([value.base, *loaded] if isinstance(value, Update) else loaded))
+    return list(dict.fromkeys([value.base, *loaded] if isinstance(value, InPlace) else loaded))
 
 
 def _is_same_place(load: Load, value: Value) -> bool:
@@ -99,7 +99,7 @@ def _updates_in_place(final: Value, state: Source, storage: Storage) -> list[Val
     """The copies from a state through its updates and back, if nothing needs an older version."""
     copies = [final]
     version = _original(final)
-    while isinstance(version, Update):
+    while isinstance(version, InPlace):
         copies.append(version.base)
         version = _original(version.base)
         if version is None or storage.readers[version] != [copies[-1]]:

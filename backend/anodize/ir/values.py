@@ -23,6 +23,7 @@ from anodize.ir.scalar import Load, Scalar
 
 Element = Callable[[Indices], Scalar]
 Term = Callable[[Indices, Index], Scalar]
+Write = Callable[[Indices], tuple[Indices, Scalar]]
 
 # Integer arithmetic up to this size is recomputed wherever it is used. That keeps positions and
 # masks visible to the code that turns them into host checks and loop bounds.
@@ -226,7 +227,7 @@ class Reduce(Value):
 
     def term(self, indices: Indices, step: Index) -> Scalar:
         if self.extent == 0:
-            return sc.literal(0, self.dtype)
+            return identity(self.combine, self.dtype)
         return sc.convert(self._term(indices, step), self.dtype)
 
     def definition(self, indices: Indices) -> Scalar:
@@ -254,20 +255,15 @@ def reduce(
     return Map(shape, dtype, Reduce(shape, dtype, combine, extent, term).at, keep)
 
 
-class Update(Loop):
-    """`base` with some elements overwritten: `write` gives the place and the element.
+class InPlace(Value):
+    """`base` with some elements changed: `write` gives the place and the element.
 
     It starts from a copy of `base`, which the scheduler drops when nothing else needs the original.
     """
 
     lineage = 0
 
-    def __init__(
-        self,
-        base: Value,
-        domain: Sequence[Index],
-        write: Callable[[Indices], tuple[Indices, Scalar]],
-    ) -> None:
+    def __init__(self, base: Value, domain: Sequence[Index], write: Write) -> None:
         self.base = copy(base)
         super().__init__(base.shape, base.dtype)
         self._domain = tuple(domain)
@@ -279,6 +275,18 @@ class Update(Loop):
 
     def store(self, indices: Indices) -> Store:
         return Store(self, *self._write(indices))
+
+    def sample(self) -> list[Scalar]:
+        return [] if 0 in self.domain else self.store(axes(self.domain)).scalars()
+
+
+class Update(InPlace, Loop):
+    """Overwrites. Of several elements that go to one place, any may remain."""
+
+
+def scratch(shape: Sequence[Index], dtype: DType) -> Value:
+    """Memory with undefined contents."""
+    return Source(shape, Buffer(Region.Arena, dtype, ix.product(shape)))
 
 
 def copy(value: Value) -> Map:

@@ -23,6 +23,11 @@ def reshape(value: Value, shape: Sequence[Index]) -> Value:
     return view(value, shape, lambda at: ix.unflatten(ix.flatten(at, shape), value.shape))
 
 
+def with_an_axis(value: Value) -> Value:
+    """PyTorch treats a 0-d tensor as having one axis where an operator needs one."""
+    return reshape(value, value.shape or (1,))
+
+
 def permute(value: Value, order: Sequence[int]) -> Value:
     order = [axis % len(order) for axis in order]
     if order == sorted(order):
@@ -81,7 +86,9 @@ def is_inside(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
     return ix.product(ix.within(i, 0, size) for i, size in zip(indices, shape, strict=True))
 
 
-def padded_at(value: Value, indices: Indices, fill: sc.Number = 0) -> Scalar:
+def padded_at(value: Value, indices: Indices, fill: Scalar | sc.Number = 0) -> Scalar:
     """`value[indices]`, or `fill` outside the tensor."""
     inside = is_inside(indices, value.shape)
-    return sc.branch(inside, lambda: value.at(indices), lambda: sc.literal(fill, value.dtype))
+    return sc.branch(
+        inside, lambda: value.at(indices), lambda: sc.convert(fill, value.dtype.computed_as)
+    )

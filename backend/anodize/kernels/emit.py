@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -13,7 +13,7 @@ from anodize.ir.index import Index
 from anodize.ir.scalar import Load, Scalar
 from anodize.ir.values import Reduce, Store, identity, resolve
 from anodize.kernels.launch import Kernel
-from anodize.kernels.vectors import Run, aligned_runs, lanes_for, unconditional_loads
+from anodize.kernels.vectors import Run, aligned_runs, lanes_for, unconditional
 
 _INDEX_FORMS = {
     "FloorDivide": "floor_divide({}, {})",
@@ -92,11 +92,18 @@ class Method:
 
     def scalars(self, scalars: Sequence[Scalar]) -> list[str]:
         """Like `scalar` on each, but neighbouring loads become vector loads."""
-        loads = unconditional_loads(scalars, self._known)
+        nodes = unconditional(scalars, self._known)
+        loads = [node for node in nodes if isinstance(node, Load) and not node.value.inlined]
         outer = self._runs
         self._runs = dict(outer)
         for run, members in aligned_runs({(x.value.buffer, x.offset): x for x in loads}):
             self._runs.update({load: (run, lane) for lane, load in enumerate(members)})
+        branches: dict[Index, list[sc.Branch]] = defaultdict(list)
+        for node in nodes:
+            if isinstance(node, sc.Branch):
+                branches[node.indices[0]].append(node)
+        for alike in branches.values():
+            self._known.update(zip(alike, self._branches(alike), strict=True))
         texts = [self.scalar(scalar) for scalar in scalars]
         self._runs = outer
         return texts
@@ -114,20 +121,21 @@ class Method:
                 with self.only_if(condition):
                     self._store_all(list(group))
 
-    def reduction(self, load: Load, team: str = "1", member: str = "0") -> str:
-        """A loop over this thread's share of a reduction's terms, and the name of its result."""
-        value = load.value
+    def reductions(self, loads: Sequence[Load], team: str = "1", member: str = "0") -> list[str]:
+        """One loop over this thread's share of the terms of some elements of a reduction."""
+        value = loads[0].value
         assert isinstance(value, Reduce)
         lanes = lanes_for(value.extent, DType.float32)
-        total = self.declare(value.dtype.msl, self.scalar(identity(value.combine, value.dtype)))
+        nothing = self.scalar(identity(value.combine, value.dtype))
+        totals = [self.declare(value.dtype.msl, nothing) for _ in loads]
         name = f"step{next(self._numbers)}"
-        step = ix.variable(name, value.extent // lanes)
+        first = ix.variable(name, value.extent // lanes) * lanes
         end = self.index(value.extent // lanes)
         with self.block(f"for (int {name} = {member}; {name} < {end}; {name} += {team})"):
-            terms = [value.term(load.indices, step * lanes + lane) for lane in range(lanes)]
-            for term in self.scalars(terms):
+            terms = [value.term(x.indices, first + lane) for lane in range(lanes) for x in loads]
+            for total, term in zip(itertools.cycle(totals), self.scalars(terms)):
                 self.line(f"{total} = {value.combine}::combine({total}, {term});")
-        return total
+        return totals
 
     def _term(self, term: ix.Term) -> str:
         monomial, scale = term
@@ -151,8 +159,9 @@ class Method:
         return self._known[atom]
 
     def _lookup(self, lookup: sc.Lookup) -> str:
-        found = self.scalar(sc.convert(lookup.scalar, DType.int64))
-        start, end = (f"long({self.index(bound)})" for bound in (lookup.start, lookup.end))
+        dtype = DType.int64 if lookup.scalar.dtype is DType.int64 else DType.int32
+        found = f"{dtype.msl}({self.scalar(lookup.scalar)})"
+        start, end = (f"{dtype.msl}({self.index(bound)})" for bound in (lookup.start, lookup.end))
         if lookup.fault:
             with self.block(f"if ({found} < {start} || {found} >= {end})"):
                 self.line(self.kernel.fault(lookup.fault))
@@ -166,13 +175,13 @@ class Method:
             case sc.Position():
                 return self.index(scalar.indices[0])
             case Load(value=Reduce()):
-                return self.reduction(scalar)
+                return self.reductions([scalar])[0]
             case Load() if scalar.value.inlined:
                 return self.scalar(scalar.value.definition(scalar.indices))
             case Load():
                 text = self._load(scalar)
             case sc.Branch():
-                return self._branch(scalar)
+                return self._branches([scalar])[0]
             case sc.Convert():
                 text = _convert(self.scalar(scalar.operands[0]), scalar.operands[0], scalar.dtype)
             case _:
@@ -181,13 +190,16 @@ class Method:
         is_narrow = scalar.dtype is not scalar.dtype.computed_as
         return self.declare(f"const {register}", f"{register}({text})" if is_narrow else text)
 
-    def _branch(self, branch: sc.Branch) -> str:
-        result = self.declare(branch.dtype.msl, _literal(0, branch.dtype))
-        headers = (f"if ({self.index(branch.indices[0])} != 0)", "else")
-        for header, side in zip(headers, branch.operands, strict=True):
+    def _branches(self, alike: Sequence[sc.Branch]) -> list[str]:
+        """Branches on one condition share a test, so that the loads inside can be merged."""
+        results = [self.declare(x.dtype.msl, _literal(0, x.dtype)) for x in alike]
+        headers = (f"if ({self.index(alike[0].indices[0])} != 0)", "else")
+        for side, header in enumerate(headers):
             with self.block(header):
-                self.line(f"{result} = {self.scalar(side)};")
-        return result
+                texts = self.scalars([branch.operands[side] for branch in alike])
+                for result, text in zip(results, texts, strict=True):
+                    self.line(f"{result} = {text};")
+        return results
 
     def _load(self, load: Load) -> str:
         pointer = self.kernel.pointer(load.value.buffer)

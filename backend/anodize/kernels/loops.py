@@ -1,16 +1,31 @@
-"""Launches `loops.metal`, whose whole body is generated from maps, reductions and updates."""
+"""Launches `loops.metal`, whose whole body is generated from maps, reductions and updates.
 
-from collections.abc import Sequence
+Whatever the shape of a loop, neighbouring threads touch neighbouring memory, a vector at a time.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
 
 from anodize.ir import index as ix
+from anodize.ir import scalar as sc
+from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
+from anodize.ir.layout import stride
+from anodize.ir.scalar import Load, Scalar
 from anodize.ir.values import Loop, Reduce, Value, axes, reductions_in
-from anodize.kernels.devices import Device, per_device, power_of_two_below
+from anodize.kernels.devices import Device, per_device, power_of_two_above, power_of_two_below
 from anodize.kernels.emit import Method
 from anodize.kernels.launch import Kernel, Launch
 from anodize.kernels.vectors import lanes_for
 
+RUN_SIGNATURE = "void run(int group, int thread_index, threadgroup long* scratch)"
+
 MIN_ELEMENTS_PER_MEMBER = 8  # a team wider than this allows spends its time combining
+MIN_LONE_ROWS = 1024  # with this many, a row whose terms lie far apart gets a single thread
+MAX_LONE_TERMS = 64  # as does one that is this short
+MIN_LARGE_ELEMENTS = 1 << 14  # fewer gain nothing from tiles, or from several rows to a thread
+MAX_UNROLLED_NODES = 768  # Apple's instruction cache is small
+TILE = (32, 8)  # threads of a transposing tile, along the axis that it reads and that it writes
 
 
 def launch_loops(loops: Sequence[Loop], faults: list[str], guard: Index = 1) -> Launch:
@@ -20,8 +35,10 @@ def launch_loops(loops: Sequence[Loop], faults: list[str], guard: Index = 1) -> 
     first_group: Index = 0
     for number, loop in enumerate(loops):
         method = Method(kernel)
-        if reductions_in(loop.store(axes(loop.domain)).scalars()):
+        if reductions_in(loop.sample()):
             threads = _write_rows(method, loop, macros, f"TEAM{number}")
+        elif crossing := _crossing_axes(loop):
+            threads = _write_tiles(method, loop, crossing)
         else:
             threads = _write_elements(method, loop)
         method.finish(f"void loop{number}(int item, int thread_index, threadgroup long* scratch)")
@@ -31,7 +48,7 @@ def launch_loops(loops: Sequence[Loop], faults: list[str], guard: Index = 1) -> 
             item = f"(group - {entry.index(first_group)}) * THREADS + thread_index"
             entry.line(f"return loop{number}({item}, thread_index, scratch);")
         first_group = end
-    entry.finish("void run(int group, int thread_index, threadgroup long* scratch)")
+    entry.finish(RUN_SIGNATURE)
     return kernel.launch(
         "loops",
         "Loops",
@@ -50,10 +67,47 @@ def describe(values: Sequence[Value]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
+def split_place(
+    domain: Indices, is_outer: Sequence[bool]
+) -> tuple[Index, Index, Callable[[Index, Index], Indices]]:
+    """The domain as rows and columns: how many of each, and the position of one."""
+    outer_shape = [size if outer else 1 for size, outer in zip(domain, is_outer, strict=True)]
+    inner_shape = [1 if outer else size for size, outer in zip(domain, is_outer, strict=True)]
+
+    def place(row: Index, column: Index) -> Indices:
+        parts = zip(ix.unflatten(row, outer_shape), ix.unflatten(column, inner_shape), strict=True)
+        return tuple(outer + inner for outer, inner in parts)
+
+    return ix.product(outer_shape), ix.product(inner_shape), place
+
+
+def team_width(rows: Index, work: int) -> Index:
+    """A SIMD group for each row, or more when there are too few rows to fill the GPU."""
+
+    def width(device: Device) -> int:
+        wanted = max(device.busy_threads // max(ix.low(rows), 1), 32)
+        return power_of_two_below(min(wanted, work // MIN_ELEMENTS_PER_MEMBER, device.widest_team))
+
+    return per_device(width)
+
+
+def _lanes(loop: Loop, extent: Index, dtype: DType, copies: int = 1) -> int:
+    """How many consecutive elements a thread takes, if it has `copies` of each in flight."""
+    nodes = sum(1 for _ in sc.walk(loop.sample()))
+    return min(lanes_for(extent, dtype), power_of_two_below(MAX_UNROLLED_NODES // copies // nodes))
+
+
+def _largest_loads(scalars: Sequence[Scalar]) -> list[Load]:
+    """The loads that account for most of the traffic."""
+    loads = [load for load in sc.loads_in(scalars) if not load.value.inlined]
+    largest = max((ix.high(load.value.count) for load in loads), default=0)
+    return [load for load in loads if 2 * ix.high(load.value.count) >= largest]
+
+
 def _write_elements(method: Method, loop: Loop) -> Index:
     """A thread owns a few consecutive elements. Returns how many threads that takes."""
     count = ix.product(loop.domain)
-    lanes = lanes_for(count, loop.dtype)
+    lanes = _lanes(loop, count, loop.dtype)
     item = ix.variable("item", count // lanes)
     with method.block(f"if (item < {method.index(count // lanes)})"):
         places = [ix.unflatten(item * lanes + lane, loop.domain) for lane in range(lanes)]
@@ -61,45 +115,92 @@ def _write_elements(method: Method, loop: Loop) -> Index:
     return count // lanes
 
 
-def _write_rows(method: Method, loop: Loop, macros: dict[str, Index], team: str) -> Index:
-    """A team of threads owns a row: it computes the row's reductions, then stores the row."""
+def _crossing_axes(loop: Loop) -> tuple[int, int] | None:
+    """The axes along which a loop reads and writes neighbours, if it transposes."""
     variables = axes(loop.domain)
-    reductions = reductions_in(loop.store(variables).scalars())
+    moving = [axis for axis, variable in enumerate(variables) if variable != 0]
+    if ix.high(ix.product(loop.domain)) < MIN_LARGE_ELEMENTS:
+        return None
+    for load in _largest_loads(loop.sample()):
+        strides = [stride(load.offset, variables[axis]) for axis in moving]
+        if 1 in strides and strides[-1] > 1:
+            return moving[strides.index(1)], moving[-1]
+    return None
+
+
+def _write_tiles(method: Method, loop: Loop, crossing: tuple[int, int]) -> Index:
+    """A thread transposes a small block in registers, and a SIMD group a patch of such blocks."""
+    sizes = [loop.domain[axis] for axis in crossing]
+    lanes = [_lanes(loop, size, DType.float32, copies=4) for size in sizes]
+    blocks = [size // count for size, count in zip(sizes, lanes, strict=True)]
+    tile = [min(n, power_of_two_above(ix.high(b))) for n, b in zip(TILE, blocks, strict=True)]
+    grid = list(loop.domain)
+    for axis, count, width in zip(crossing, blocks, tile, strict=True):
+        grid[axis] = ix.ceil_divide(count, width)
+    threads = ix.product([*grid, *tile])
+    *corner, down, across = ix.unflatten(ix.variable("item", threads), [*grid, *tile])
+
+    # Variables of their own tell the index arithmetic that the block lies inside the tensor.
+    inside = [f"item < {method.index(threads)}"]
+    for side, (axis, offset) in enumerate(zip(crossing, (down, across), strict=True)):
+        method.line(f"const int block{side} = {method.index(corner[axis] * tile[side] + offset)};")
+        inside.append(f"block{side} < {method.index(blocks[side])}")
+        corner[axis] = ix.variable(f"block{side}", blocks[side]) * lanes[side]
+    stores = []
+    for steps in itertools.product(*map(range, lanes)):
+        moved = dict(zip(crossing, steps, strict=True))
+        stores.append(loop.store(tuple(i + moved.get(axis, 0) for axis, i in enumerate(corner))))
+    with method.block(f"if ({' && '.join(inside)})"):
+        method.stores(stores)
+    return threads
+
+
+def _is_across_memory(reduction: Load) -> bool:
+    assert isinstance(reduction.value, Reduce)
+    step = ix.variable("step", reduction.value.extent)
+    loads = _largest_loads([reduction.value.term(reduction.indices, step)])
+    return all(stride(load.offset, step) != 1 for load in loads)
+
+
+def _write_rows(method: Method, loop: Loop, macros: dict[str, Index], team: str) -> Index:
+    """A team of threads owns a row: it computes the row's reductions, then stores the row.
+
+    Where rows lie side by side in memory, the team is one thread, which may own a few of them.
+    """
+    variables = axes(loop.domain)
+    reductions = reductions_in(loop.sample())
     shared = ix.variables_of(*(index for load in reductions for index in load.indices))
     is_outer = [bool(ix.variables_of(variable) & shared) for variable in variables]
-    outer_shape = [size if outer else 1 for size, outer in zip(loop.domain, is_outer, strict=True)]
-    inner_shape = [1 if outer else size for size, outer in zip(loop.domain, is_outer, strict=True)]
-    rows, length = ix.product(outer_shape), ix.product(inner_shape)
-    lanes = lanes_for(length, loop.dtype)
-    row = ix.unflatten(ix.variable("row", rows), outer_shape)
-    column = ix.variable("column", length // lanes)
-
-    def place(lane: int) -> Indices:
-        inner = ix.unflatten(column * lanes + lane, inner_shape)
-        return tuple(a + b for a, b in zip(row, inner, strict=True))
-
+    rows, length, place = split_place(loop.domain, is_outer)
     extents = [load.value.extent for load in reductions if isinstance(load.value, Reduce)]
     work = max(map(ix.high, [length, *extents]))
-    macros[team] = per_device(lambda device: _team(device, ix.low(rows), work))
+
+    is_across = all(map(_is_across_memory, reductions))
+    ends_in_rows = all(ix.variables_of(v) <= shared for v in [v for v in variables if v != 0][-1:])
+    is_short = length == 1 and work < MAX_LONE_TERMS
+    is_lone = ends_in_rows and ix.high(rows) >= MIN_LONE_ROWS and (is_across or is_short)
+    macros[team] = 1 if is_lone else team_width(rows, work)
+    is_wide = is_lone and is_across and ix.high(rows) >= MIN_LARGE_ELEMENTS
+    row_lanes = _lanes(loop, rows, DType.float32, copies=4) if is_wide else 1
+    lanes = 1 if is_lone else _lanes(loop, length, loop.dtype)
+    row = ix.variable("row", rows // row_lanes) * row_lanes
+    column = ix.variable("column", length // lanes) * lanes
+    steps = itertools.product(range(row_lanes), range(lanes))
+    stores = [loop.store(place(row + down, column + across)) for down, across in steps]
 
     # Threads past the last row repeat it, since every thread has to reach the barriers.
     method.line(f"const int member = item % {team};")
-    method.line(f"const int row = min(item / {team}, {method.index(rows - 1)});")
-    stores = [loop.store(place(lane)) for lane in range(lanes)]
-    for load in reductions_in([scalar for store in stores for scalar in store.scalars()]):
-        assert isinstance(load.value, Reduce)
-        total = method.reduction(load, team, "member")
-        combine = f"reduce_team<{load.value.combine}, {team}>"
-        method.line(f"{total} = {combine}({total}, scratch, thread_index);")
-        method.bind(load, total)
+    method.line(f"const int row = min(item / {team}, {method.index(rows // row_lanes - 1)});")
+    needed = reductions_in([scalar for store in stores for scalar in store.scalars()])
+    for value, group in itertools.groupby(needed, key=lambda load: load.value):
+        assert isinstance(value, Reduce)
+        loads = list(group)
+        for load, total in zip(loads, method.reductions(loads, team, "member"), strict=True):
+            combine = f"reduce_team<{value.combine}, {team}>"
+            method.line(f"{total} = {combine}({total}, scratch, thread_index);")
+            method.bind(load, total)
     with method.block(f"if (item / {team} == row)"):
         end = method.index(length // lanes)
         with method.block(f"for (int column = member; column < {end}; column += {team})"):
             method.stores(stores)
-    return rows * macros[team]
-
-
-def _team(device: Device, rows: int, work: int) -> int:
-    """A SIMD group for each row, or more when there are too few rows to fill the GPU."""
-    wanted = max(device.busy_threads // max(rows, 1), 32)
-    return power_of_two_below(min(wanted, work // MIN_ELEMENTS_PER_MEMBER, device.widest_team))
+    return rows // row_lanes * macros[team]

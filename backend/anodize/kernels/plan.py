@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anodize.ir.graph import Graph
+from anodize.ir.scans import Accumulation, Scan
 from anodize.ir.schedule import MatmulStep, Step, schedule
 from anodize.ir.templates import Attention
 from anodize.ir.values import Loop
@@ -11,6 +12,7 @@ from anodize.kernels.attention import launch_attention
 from anodize.kernels.launch import Launch
 from anodize.kernels.loops import launch_loops
 from anodize.kernels.matmul import launch_matmul
+from anodize.kernels.scans import launch_accumulation, launch_scan
 
 
 @dataclass(frozen=True)
@@ -32,5 +34,9 @@ def _launches(step: Step, faults: list[str]) -> Iterator[Launch]:
         yield from launch_matmul(step, faults)
     elif isinstance(first, Attention):
         yield from launch_attention(first, faults)
+    elif isinstance(first, Scan):
+        yield launch_scan(first, faults)
+    elif isinstance(first, Accumulation) and 0 not in first.domain:
+        yield launch_accumulation(first, faults)
     elif loops := [v for v in step.values if isinstance(v, Loop) and 0 not in v.domain]:
         yield launch_loops(loops, faults)

@@ -75,19 +75,17 @@ def aligned_runs(accesses: Mapping[tuple[Buffer, Index], T]) -> Iterator[tuple[R
                 break
 
 
-def unconditional_loads(scalars: Sequence[Scalar], known: Container[object]) -> list[Load]:
-    """The loads from memory that evaluating `scalars` is sure to make."""
-    seen: set[Scalar] = set()
-    loads = []
+def unconditional(scalars: Sequence[Scalar], known: Container[object]) -> list[Scalar]:
+    """The scalars that evaluating `scalars` is sure to compute."""
+    found: dict[Scalar, None] = {}
     pending = list(reversed(scalars))
     while pending:
         node = pending.pop()
-        if node in seen or node in known or isinstance(node, Branch):
+        if node in found or node in known:
             continue
-        seen.add(node)
-        pending.extend(reversed(node.operands))
-        if isinstance(node, Load) and not node.value.inlined:
-            loads.append(node)
-        elif isinstance(node, Load) and isinstance(node.value, Map):
+        found[node] = None
+        if isinstance(node, Load) and node.value.inlined and isinstance(node.value, Map):
             pending.append(node.value.definition(node.indices))
-    return loads
+        elif not isinstance(node, Branch):
+            pending.extend(reversed(node.operands))
+    return list(found)

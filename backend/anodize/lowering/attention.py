@@ -27,23 +27,36 @@ def scaled_dot_product_attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Value:
-    *batch, heads, queries, _ = (1, 1, *op.shape)
-    keys = key.shape[-2]
-    size = query.shape[-1]
     if dropout:
         raise Unsupported("dropout is random")
-    if not all(isinstance(n, int) for n in (heads, size, value.shape[-1])):
-        raise Unsupported("the number or size of its heads is dynamic")
-    if not 0 < max(ix.high(size), ix.high(value.shape[-1])) <= MAX_HEAD_SIZE:
-        raise Unsupported(f"a head's size must be from 1 to {MAX_HEAD_SIZE}")
     if enable_gqa:
-        key, value = _repeat_heads(key, heads), _repeat_heads(value, heads)
+        key, value = (repeat_heads(x, query.shape[-3]) for x in (key, value))
     if is_causal:
-        mask = Map((queries, keys), DType.boolean, _is_not_after)
+        mask = Map((query.shape[-2], key.shape[-2]), DType.boolean, _is_not_after)
+    return attend(query, key, value, mask, scale)
+
+
+def fits_kernel(query: Value, value: Value) -> bool:
+    sizes = (query.shape[-1], value.shape[-1])
+    return all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in sizes)
+
+
+def attend(
+    query: Value, key: Value, value: Value, mask: Value | None, scale: float | None
+) -> Value:
+    """Batch axes are broadcast. The last of them is the heads, unless it is dynamic."""
+    if not fits_kernel(query, value):
+        raise Unsupported(f"a head's size must be fixed, and from 1 to {MAX_HEAD_SIZE}")
+    batch = views.broadcast_shape(*(x.shape[:-2] for x in (query, key, value)))
+    heads = batch[-1] if batch and isinstance(batch[-1], int) else 1
+    queries, keys = query.shape[-2], key.shape[-2]
+    shape = (*batch, queries, value.shape[-1])
+    if 0 in (*shape, keys):
+        return views.filled(shape, query.dtype, 0)
 
     def with_four_axes(x: Value, *last: Index) -> Value:
-        full = views.broadcast(x, (*batch, heads, *last))
-        return views.reshape(full, (ix.product(batch), heads, *last))
+        full = views.broadcast(x, (*batch, *last))
+        return views.reshape(full, (ix.product(batch) // heads, heads, *last))
 
     query, key, value = (with_four_axes(x, *x.shape[-2:]) for x in (query, key, value))
     result = Attention(
@@ -51,9 +64,9 @@ def scaled_dot_product_attention(
         key,
         value,
         mask=None if mask is None else with_four_axes(mask, queries, keys),
-        scale=ix.high(size) ** -0.5 if scale is None else scale,
+        scale=ix.high(query.shape[-1]) ** -0.5 if scale is None else scale,
     )
-    return views.reshape(views.transpose(result, 1, 2), op.shape)
+    return views.reshape(views.transpose(result, 1, 2), shape)
 
 
 def _is_not_after(at: Indices) -> sc.Scalar:
@@ -61,6 +74,6 @@ def _is_not_after(at: Indices) -> sc.Scalar:
     return sc.apply("<=", sc.Position(key), sc.Position(query))
 
 
-def _repeat_heads(x: Value, heads: Index) -> Value:
+def repeat_heads(x: Value, heads: Index) -> Value:
     group = heads // x.shape[-3]
     return views.view(x, replaced(x.shape, -3, heads), lambda at: replaced(at, -3, at[-3] // group))

@@ -122,7 +122,7 @@ def divide(op: Op, x: Operand, y: Operand, *, rounding_mode: str | None = None) 
 
 
 _POWERS: dict[float, Callable[[Scalar], Scalar]] = {
-    **{n: lambda x, n=n: reduce(operator.mul, [x] * n) for n in (1, 2, 3, 4)},  # type: ignore[misc]
+    **{n: lambda x, n=n: reduce(operator.mul, [x] * n) for n in (1, 2, 3, 4)},
     0.5: partial(apply, "precise::sqrt"),
     -0.5: partial(apply, "precise::rsqrt"),
 }

@@ -1,4 +1,4 @@
-"""Reads and writes at positions that come from tensors. A position out of range fails the call."""
+"""Reads at positions that come from tensors. A position out of range fails the call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +7,7 @@ from anodize.ir import views
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Indices
 from anodize.ir.positions import checked_positions
-from anodize.ir.scalar import Scalar
-from anodize.ir.values import Update, Value
+from anodize.ir.values import Value
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported
 
@@ -40,20 +39,19 @@ def selection(
     return (*sizes[:first], *common, *sizes[first:]), place
 
 
-def _along(x: Value, axis: int, positions: Value) -> tuple[Value, list[Value | None]]:
-    """A 0-d tensor is indexed as if it had one element."""
-    x = views.reshape(x, x.shape or (1,))
+def selection_along(
+    op: Op, x: Value, axis: int, positions: Value
+) -> tuple[Value, Indices, Callable[[Indices], Indices]]:
+    """Like `selection`, where each element has a position of its own along one axis."""
+    x, positions = views.with_an_axis(x), views.with_an_axis(positions)
+    read = checked_positions(op.graph, positions, x.shape[axis], f"an index of {op.place}")
+    return x, positions.shape, lambda at: views.replaced(at, axis, read(at))
+
+
+def on_axis(x: Value, axis: int, positions: Value) -> tuple[Value, list[Value | None]]:
+    """The operands of `selection` that index one axis."""
+    x = views.with_an_axis(x)
     return x, [*[None] * (axis % len(x.shape)), views.reshape(positions, (positions.count,))]
-
-
-def _put(op: Op, x: Value, positions: Sequence[Value | None], new: Value, wraps: bool) -> Value:
-    shape, place = selection(op, x, positions, wraps)
-    new = views.cast(views.reshape(new, new.shape[max(len(new.shape) - len(shape), 0) :]), x.dtype)
-
-    def write(at: Indices) -> tuple[Indices, Scalar]:
-        return place(at), views.broadcast_at(new, at)
-
-    return Update(x, shape, write)
 
 
 @lowers("embedding")
@@ -68,20 +66,11 @@ def index(op: Op, x: Value, positions: Sequence[Value | None]) -> Value:
 
 @lowers("index_select")
 def index_select(op: Op, x: Value, axis: int, positions: Value) -> Value:
-    x, selected = _along(x, axis, positions)
+    x, selected = on_axis(x, axis, positions)
     return views.reshape(views.view(x, *selection(op, x, selected, wraps=False)), op.shape)
 
 
-@lowers("index_put")
-def index_put(
-    op: Op, x: Value, positions: Sequence[Value | None], new: Value, accumulate: bool
-) -> Value:
-    if accumulate:
-        raise Unsupported("it accumulates")
-    return _put(op, x, positions, new, wraps=True)
-
-
-@lowers("index_copy", whole=True)
-def index_copy(op: Op, x: Value, axis: int, positions: Value, new: Value) -> Value:
-    x, selected = _along(x, axis, positions)
-    return views.reshape(_put(op, x, selected, new, wraps=False), op.shape)
+@lowers("gather")
+def gather(op: Op, x: Value, axis: int, positions: Value) -> Value:
+    x, shape, place = selection_along(op, x, axis, positions)
+    return views.reshape(views.view(x, shape, place), op.shape)

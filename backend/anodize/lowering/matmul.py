@@ -9,6 +9,7 @@ from anodize.lowering.elementwise import pointwise
 from anodize.lowering.quantized import packed_cast
 from anodize.lowering.reductions import along
 from anodize.lowering.registry import Op, lowers
+from anodize.lowering.written_attention import written_attention
 
 
 def product(op: Op, x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -61,6 +62,8 @@ def linear(op: Op, x: Value, weight: Value, bias: Value | None) -> Value:
 
 @lowers("matmul", "mm.default", "bmm.default", whole=True)
 def matmul(op: Op, x: Value, y: Value) -> Value:
+    if attention := written_attention(op, y):
+        return attention
     return product(op, _as_rows(x), _as_rows(y) if len(y.shape) == 1 else views.transpose(y))
 
 

@@ -16,20 +16,6 @@ from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported, constant, tensor_of
 
 
-class Softmax(Map):
-    """It remembers what it was taken of, so that attention written by hand can be recognised."""
-
-    def __init__(self, scores: Value, axis: int, dtype: DType) -> None:
-        self.scores = scores
-        self.axis = axis
-        shifted, total = _shifted_and_total(scores, axis)
-
-        def element(at: Indices) -> Scalar:
-            return apply("precise::exp", shifted(at)) / broadcast_at(total, at)
-
-        super().__init__(scores.shape, dtype, element)
-
-
 def _shifted_and_total(x: Value, axis: int) -> tuple[Element, Value]:
     """`x` less its peak, which keeps exp in range, and the sum of exp of that."""
     peak = along(x, axis, "Maximum", DType.float32, x.at)
@@ -43,7 +29,12 @@ def _shifted_and_total(x: Value, axis: int) -> tuple[Element, Value]:
 
 @lowers("_softmax")
 def softmax(op: Op, x: Value, axis: int, half_to_float: bool) -> Value:
-    return Softmax(x, axis, op.dtype)
+    shifted, total = _shifted_and_total(x, axis)
+
+    def element(at: Indices) -> Scalar:
+        return apply("precise::exp", shifted(at)) / broadcast_at(total, at)
+
+    return map_like([x], op.shape, op.dtype, element)
 
 
 @lowers("_log_softmax")

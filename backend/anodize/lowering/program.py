@@ -1,7 +1,6 @@
 """Lowers a whole exported program, for real or as a dry run that finds what must stay outside."""
 
-import operator
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -15,10 +14,12 @@ from anodize.ir import index as ix
 from anodize.ir import views
 from anodize.ir.affine import Chosen
 from anodize.ir.graph import Argument, Graph
+from anodize.ir.index import Index
 from anodize.ir.positions import INT64_LIMIT
+from anodize.ir.scalar import Scalar
 from anodize.ir.values import Buffer, Constant, Origin, Region, Source, Value, made_by
 from anodize.lowering.registry import Op, lowering_for, module_of, schema_of, short_name
-from anodize.lowering.sizes import Sizes
+from anodize.lowering.sizes import Sizes, complexity
 from anodize.lowering.tensors import Unsupported, constant, dtype_of, tensor_of
 
 SMALL_CONSTANT_BYTES = 64 << 10  # folding may make a constant grow up to this size
@@ -28,11 +29,12 @@ def lower(program: ExportedProgram, states: Set[str]) -> Graph:
     """`states` names the buffers that any method of the program mutates."""
     lowerer = _Lowerer(program)
     specs = dict(zip(_placeholders(program), program.graph_signature.input_specs, strict=True))
+    inputs = [node for node, spec in specs.items() if spec.kind is InputKind.USER_INPUT]
+    lowerer.bind_sizes(inputs)
     for node, spec in specs.items():
-        if spec.kind is InputKind.USER_INPUT:
-            lowerer.values[node] = lowerer.add_input(node.name, node.meta["val"])
-        else:
-            lowerer.values[node] = _owned(program, node, spec, states)
+        is_input = spec.kind is InputKind.USER_INPUT
+        value = lowerer.add_input(node) if is_input else _owned(program, node, spec, states)
+        lowerer.values[node] = value
     for node in program.graph.nodes:
         if node.op == "call_function":
             lowerer.values[node] = lowerer.folded(node) or lowerer.call(node)
@@ -48,27 +50,28 @@ def lower(program: ExportedProgram, states: Set[str]) -> Graph:
     return lowerer.graph
 
 
-def refusals(program: ExportedProgram, only_whole: bool = False) -> dict[Node, str]:
-    """The nodes that cannot be lowered, each with the reason.
+def refusals(program: ExportedProgram, calls: Sequence[Node]) -> dict[Node, str]:
+    """Those of `calls` that cannot be lowered as one partition, each with the reason.
 
-    The result of such a node is treated as an input, which it will be. With `only_whole`, so is
-    the result of every operator that decomposition may still change.
+    What they read from other nodes is treated as an input, and so is a refused call's result.
     """
     lowerer = _Lowerer(program)
+    specs = zip(_placeholders(program), program.graph_signature.input_specs, strict=True)
+    owned = {node for node, spec in specs if spec.kind is not InputKind.USER_INPUT}
+    members = set(calls)
+    operands = dict.fromkeys(x for node in calls for x in node.all_input_nodes if x not in members)
+    lowerer.bind_sizes([node for node in operands if node not in owned])
+    lowerer.values = {node: lowerer.stand_in(node, node in owned) for node in operands}
     reasons: dict[Node, str] = {}
-    specs = dict(zip(_placeholders(program), program.graph_signature.input_specs, strict=True))
-    for node in program.graph.nodes:
-        lowering = lowering_for(node.target) if node.op == "call_function" else None
-        if node.op == "call_function" and (not only_whole or (lowering and lowering.whole)):
-            try:
-                if node.target is operator.getitem and node.args[0] in reasons:
-                    raise Unsupported("")
-                lowerer.values[node] = lowerer.call(node)
-                continue
-            except Unsupported as refusal:
-                reasons[node] = str(refusal)
-        is_owned = node in specs and specs[node].kind is not InputKind.USER_INPUT
-        lowerer.values[node] = lowerer.stand_in(node, is_owned)
+    for node in calls:
+        try:
+            lowerer.values[node] = lowerer.call(node)
+            if isinstance(lowerer.values[node], Scalar) and not members >= node.users.keys():
+                raise Unsupported("a real number cannot leave the delegate")
+        except Unsupported as refusal:
+            reasons[node] = str(refusal)
+            lowerer.bind_sizes([node])
+            lowerer.values[node] = lowerer.stand_in(node, is_owned=False)
     return reasons
 
 
@@ -94,18 +97,32 @@ def _owned(program: ExportedProgram, node: Node, spec: InputSpec, states: Set[st
     return Source(value.shape, Buffer(Region.State, value.dtype, value.count, spec.target, first))
 
 
+def _integer_input(number: int, lowest: int, highest: int) -> Index:
+    return ix.from_atom(ix.Fact("InputInteger", number, 0, lowest, highest))
+
+
 class _Lowerer:
     def __init__(self, program: ExportedProgram) -> None:
         self.graph = Graph()
         self.sizes = Sizes(self.graph, program.range_constraints)
         self.values: dict[Node, Any] = {}
 
-    def add_input(self, name: str, traced: Any, has_layout: bool = True) -> Any:
-        number = len(self.graph.inputs)
-        if isinstance(traced, torch.Tensor):
-            for axis, size in enumerate(traced.shape):
+    def bind_sizes(self, inputs: Sequence[Node]) -> None:
+        """Learns from the coming inputs, simplest sizes first: the others may follow from them."""
+        sizes: list[tuple[Any, Index, str]] = []
+        for number, node in enumerate(inputs, len(self.graph.inputs)):
+            traced = node.meta.get("val")
+            if isinstance(traced, torch.SymInt):
+                sizes.append((traced, _integer_input(number, -INT64_LIMIT, INT64_LIMIT), node.name))
+            for axis, size in enumerate(traced.shape if isinstance(traced, torch.Tensor) else ()):
                 actual = ix.from_atom(ix.Fact("InputSize", number, axis, 0, INT64_LIMIT))
-                self.sizes.bind(size, actual, f"dimension {axis} of {name}")
+                sizes.append((size, actual, f"dimension {axis} of {node.name}"))
+        for size, actual, name in sorted(sizes, key=lambda entry: complexity(entry[0])):
+            self.sizes.bind(size, actual, name)
+
+    def add_input(self, node: Node, has_layout: bool = True) -> Any:
+        number, name, traced = len(self.graph.inputs), node.name, node.meta.get("val")
+        if isinstance(traced, torch.Tensor):
             order = dim_order_from_stride(traced.stride()) if has_layout else range(traced.dim())
             shape = self.sizes.shape(traced)
             buffer = Buffer(Region.Input, dtype_of(traced.dtype), ix.product(shape), number)
@@ -116,11 +133,10 @@ class _Lowerer:
             raise Unsupported(f"an operand is a {type(traced).__name__}")
         is_boolean = isinstance(traced, (bool, torch.SymBool))
         bounds = (0, 1) if is_boolean else (-INT64_LIMIT, INT64_LIMIT)
-        actual = ix.from_atom(ix.Fact("InputInteger", number, 0, *bounds))
+        actual = _integer_input(number, *bounds)
         self.graph.inputs.append(Argument(name, actual, is_boolean=is_boolean))
         if isinstance(traced, torch.SymBool):
             return actual
-        self.sizes.bind(traced, actual, name)
         expected = self.sizes.index(traced)
         self.graph.require(ix.equal(actual, expected), name + " is {}, not {}", actual, expected)
         return expected
@@ -143,30 +159,35 @@ class _Lowerer:
             if is_owned and isinstance(traced, torch.Tensor):
                 buffer = Buffer(Region.Weight, dtype_of(_narrowed(traced)), traced.numel())
                 return Source(traced.shape, buffer)
-            return self.add_input(node.name, traced, has_layout=False)
+            return self.add_input(node, has_layout=False)
         except Unsupported as refusal:
             return refusal
 
     def call(self, node: Node) -> Any:
         lowering = lowering_for(node.target)
-        if lowering is None:
-            raise Unsupported("there is no lowering for this operator")
         arguments, keywords = self._arguments(node)
         for leaf in tree_leaves((arguments, keywords)):
-            if isinstance(leaf, Unsupported):
+            if isinstance(leaf, Unsupported) and (lowering or schema_of(node.target)):
                 raise Unsupported(str(leaf))
-        op = Op(node, self.graph, self.sizes)
+        if lowering is None:
+            # A type or a size that no lowering could take is the better reason.
+            for traced in tree_leaves(node.meta.get("val")):
+                if isinstance(traced, torch.Tensor):
+                    dtype_of(traced.dtype)
+                    self.sizes.shape(traced)
+            raise Unsupported("there is no lowering for this operator")
+        op = Op(node, self.graph, self.sizes, self.values)
         origin = Origin(short_name(node.target), module_of(node), node.meta.get("debug_handle"))
         with made_by(origin):
             wanted = {name: keywords[name] for name in lowering.keywords & keywords.keys()}
             result = lowering.function(op, *arguments, **wanted)
         if isinstance(result, tuple) and None in result:
-            if any(result[user.args[1]] is None and user.users for user in node.users):
+            used = {user.args[1] for user in node.users if user.users}
+            if any(part is None and number in used for number, part in enumerate(result)):
                 raise Unsupported("only its first result is computed")
             pairs = zip(result, op.shapes, op.dtypes, strict=True)
             result = [part or views.filled(shape, dtype, 0) for part, shape, dtype in pairs]
-        self._compare(result, node.meta.get("val"), op.place)
-        return result
+        return self._conformed(result, node.meta.get("val"), op.place)
 
     def folded(self, node: Node) -> Constant | None:
         """The result of a call on constants, unless that would take more room than they do."""
@@ -199,16 +220,22 @@ class _Lowerer:
                 arguments.append(given)
         return arguments, keywords
 
-    def _compare(self, result: Any, traced: Any, place: str) -> None:
+    def _conformed(self, result: Any, traced: Any, place: str) -> Any:
         """Holds a lowering to the traced types, and learns any size that the node introduces."""
         if isinstance(traced, (tuple, list)):
-            for part, traced_part in zip(result, traced, strict=True):
-                self._compare(part, traced_part, place)
-        elif isinstance(traced, torch.SymInt):
+            return [self._conformed(*pair, place) for pair in zip(result, traced, strict=True)]
+        if isinstance(traced, torch.SymInt):
             self.sizes.bind(traced, result, f"the result of {place}")
-        elif isinstance(traced, torch.Tensor) and isinstance(result, Value):
-            for traced_size, size in zip(traced.shape, result.shape, strict=True):
-                self.sizes.bind(traced_size, size, f"a size of the result of {place}")
-            dtype = _narrowed(traced) if isinstance(result, Chosen) else traced.dtype
-            expected = (dtype_of(dtype), self.sizes.shape(traced))
-            assert (result.dtype, result.shape) == expected, f"{place}: {result.shape} {expected}"
+        if not isinstance(traced, torch.Tensor) or not isinstance(result, Value):
+            return result
+        for traced_size, size in zip(traced.shape, result.shape, strict=True):
+            self.sizes.bind(traced_size, size, f"a size of the result of {place}")
+        dtype = _narrowed(traced) if isinstance(result, Chosen) else traced.dtype
+        assert result.dtype is dtype_of(dtype), f"{place} gave {result.dtype}"
+        shape = self.sizes.shape(traced)
+        # One size can have two spellings. Later operators compare the traced ones.
+        for size, expected in zip(result.shape, shape, strict=True):
+            is_equal = ix.equal(size, expected)
+            assert is_equal != 0, f"{place} gave {result.shape}, not {shape}"
+            self.graph.require(is_equal, place + " has a size of {}, not {}", size, expected)
+        return result if result.shape == shape else views.view(result, shape, lambda at: at)

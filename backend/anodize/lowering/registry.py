@@ -1,7 +1,7 @@
 """Which function lowers which operator, and what that function is given."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -24,6 +24,7 @@ class Op:
     node: torch.fx.Node
     graph: Graph
     sizes: Sizes
+    values: Mapping[torch.fx.Node, Any]  # what the nodes before it became
 
     @cached_property
     def example(self) -> Any:

@@ -14,6 +14,7 @@ from anodize.ir.layout import map_like
 from anodize.ir.scalar import Scalar
 from anodize.ir.values import Value, copy
 from anodize.ir.views import replaced
+from anodize.lowering.elementwise import Operand, element_of
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported
 
@@ -85,13 +86,17 @@ def slice_(
     return narrow(x, axis, first, expected, step)
 
 
+def checked_position(op: Op, position: Index, size: Index) -> Index:
+    inside = ix.within(position, -size, size)
+    op.graph.require(inside, op.place + " takes element {} of {}", position, size)
+    return from_start(position, size)
+
+
 @lowers("select_copy")
 def select(op: Op, x: Value, axis: int, position: Index) -> Value:
     axis %= len(x.shape)
-    size = x.shape[axis]
-    inside = ix.within(position, -size, size)
-    op.graph.require(inside, op.place + " takes element {} of {}", position, size)
-    return views.view(x, op.shape, lambda at: (*at[:axis], from_start(position, size), *at[axis:]))
+    chosen = checked_position(op, position, x.shape[axis])
+    return views.view(x, op.shape, lambda at: (*at[:axis], chosen, *at[axis:]))
 
 
 @lowers("split_with_sizes_copy")
@@ -160,12 +165,13 @@ def as_strided(
 
 
 @lowers("constant_pad_nd")
-def pad(op: Op, x: Value, margins: Sequence[Index], fill: sc.Number) -> Value:
+def pad(op: Op, x: Value, margins: Sequence[Index], fill: Operand) -> Value:
     """Margins come in pairs, from the last axis back. A negative one crops."""
     before = [*margins[::2], *[0] * len(x.shape)][: len(x.shape)][::-1]
 
     def element(at: Indices) -> Scalar:
-        return views.padded_at(x, tuple(i - n for i, n in zip(at, before, strict=True)), fill)
+        place = tuple(i - margin for i, margin in zip(at, before, strict=True))
+        return views.padded_at(x, place, element_of(fill, at, x.dtype))
 
     return map_like([x], op.shape, op.dtype, element)
 

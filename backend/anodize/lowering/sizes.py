@@ -1,11 +1,13 @@
 """Gives the symbols of a traced graph their meaning in terms of the call's arguments."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy import functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
@@ -15,6 +17,11 @@ from anodize.ir.index import Index, Indices
 from anodize.lowering.tensors import Unsupported
 
 MAX_ELEMENTS = 2**31 - 1  # kernels index with 32-bit integers
+MAX_DENOMINATOR = 1024  # of a real factor in a size
+
+
+def complexity(size: int | torch.SymInt) -> int:
+    return 0 if isinstance(size, int) else int(sympy.count_ops(size.node.expr))
 
 
 def positive(divisor: Index) -> Index:
@@ -23,15 +30,28 @@ def positive(divisor: Index) -> Index:
     return divisor
 
 
+def _quotient(a: Index, b: Index) -> Index:
+    return a // positive(b)
+
+
+def _remainder(a: Index, b: Index) -> Index:
+    return a % positive(b)
+
+
 _FUNCTIONS: dict[Any, Callable[..., Index]] = {
     sympy.Add: lambda *terms: sum(terms),
     sympy.Mul: lambda *factors: ix.product(factors),
     functions.Max: lambda *operands: reduce(ix.maximum, operands),
     functions.Min: lambda *operands: reduce(ix.minimum, operands),
-    functions.FloorDiv: lambda a, b: a // positive(b),
-    functions.CleanDiv: lambda a, b: a // positive(b),
-    functions.Mod: lambda a, b: a % positive(b),
-    functions.PythonMod: lambda a, b: a % positive(b),
+    functions.FloorDiv: _quotient,
+    functions.CleanDiv: _quotient,
+    functions.Mod: _remainder,
+    functions.PythonMod: _remainder,
+}
+_ROUNDINGS: dict[Any, Callable[[Index, Index], Index]] = {
+    functions.FloorToInt: lambda a, b: a // b,
+    functions.CeilToInt: ix.ceil_divide,
+    functions.TruncToInt: lambda a, b: ix.select(ix.less(a, 0), -(-a // b), a // b),
 }
 
 
@@ -90,6 +110,8 @@ class Sizes:
         value = (actual - offset) // scale
         lowest = int(bounds.lower) if bounds.lower.is_Integer else ix.low(value)
         highest = int(bounds.upper) if bounds.upper.is_Integer else ix.high(value)
+        if lowest == 2 and (scale, offset) == (1, 0) and not free_unbacked_symbols(symbol):
+            lowest = 1  # what Dim.AUTO and Dim.DYNAMIC record, and PyTorch itself does not enforce
         first, last = lowest * scale + offset, highest * scale + offset
         inside = ix.at_most(lowest, value) * ix.at_most(value, highest)
         self._graph.require(inside, f"{name} is {{}}, outside {first} to {last}", actual)
@@ -107,6 +129,29 @@ class Sizes:
             raise Unsupported("a size depends on the data")
         if isinstance(expression, sympy.Pow) and expression.exp.is_Integer and expression.exp > 0:
             return ix.product([self._convert(expression.base)] * int(expression.exp))
+        if expression.func in _ROUNDINGS:
+            numerator, denominator = self._fraction(expression.args[0])
+            return _ROUNDINGS[expression.func](numerator, positive(denominator))
         if expression.func not in _FUNCTIONS:
             raise Unsupported(f"the size {expression} is not integer arithmetic")
         return _FUNCTIONS[expression.func](*map(self._convert, expression.args))
+
+    def _fraction(self, expression: sympy.Expr) -> tuple[Index, Index]:
+        """A real number that Python computes without rounding, but for one last division."""
+        if expression.func in (functions.IntTrueDiv, functions.FloatTrueDiv):
+            (a, b), (c, d) = map(self._dyadic, expression.args)
+            return a * d, b * c
+        return self._dyadic(expression)
+
+    def _dyadic(self, expression: sympy.Expr) -> tuple[Index, int]:
+        if expression.is_Float and float(expression * MAX_DENOMINATOR).is_integer():
+            return float(expression).as_integer_ratio()
+        if expression.func is functions.ToFloat:
+            return self._convert(expression.args[0]), 1
+        if expression.is_integer or expression.func not in (sympy.Add, sympy.Mul):
+            return self._convert(expression), 1
+        parts = [self._dyadic(argument) for argument in expression.args]
+        denominator = math.prod(below for _, below in parts)
+        if expression.func is sympy.Mul:
+            return ix.product(above for above, _ in parts), denominator
+        return sum(above * (denominator // below) for above, below in parts), denominator

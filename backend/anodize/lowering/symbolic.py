@@ -1,15 +1,21 @@
 """Arithmetic on sizes, and assertions. The runtime does both on the host."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from anodize.ir import index as ix
+from anodize.ir import scalar as sc
+from anodize.ir.dtypes import DType
 from anodize.ir.index import Index
 from anodize.ir.positions import as_index
+from anodize.ir.scalar import Scalar
 from anodize.ir.values import Value
+from anodize.lowering.elementwise import element_of
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.sizes import positive
 from anodize.lowering.tensors import Unsupported
@@ -36,13 +42,38 @@ _LOGIC = {operator.and_: ix.minimum, operator.or_: ix.maximum}
 
 
 @lowers(*_ARITHMETIC, *_LOGIC)
-def arithmetic(op: Op, *operands: Any) -> Index:
+def arithmetic(op: Op, *operands: Any) -> Index | Scalar:
     if not all(isinstance(operand, Index) for operand in operands):
-        raise Unsupported("the host computes only with integers")
+        return real_arithmetic(op, *operands)
     if op.node.target in _LOGIC and not isinstance(op.example, (bool, torch.SymBool)):
         raise Unsupported("the host has no bitwise arithmetic")
     result = (_ARITHMETIC | _LOGIC)[op.node.target](*operands)
     return _as_traced(op, result)
+
+
+_REAL_ARITHMETIC: dict[Any, Callable[..., Scalar]] = {
+    **{function: function for function in (operator.add, operator.sub, operator.mul, operator.neg)},
+    operator.truediv: operator.truediv,
+    operator.pow: partial(sc.apply, "precise::pow"),
+    torch.sym_float: lambda x: x,
+    torch._sym_sqrt: partial(sc.apply, "precise::sqrt"),  # type: ignore[attr-defined]
+    torch.sym_min: partial(sc.apply, "minimum"),
+    torch.sym_max: partial(sc.apply, "maximum"),
+}
+_ROUNDINGS = (math.floor, math.ceil, math.trunc, torch.sym_int)
+
+
+@lowers(*_REAL_ARITHMETIC.keys() - _ARITHMETIC.keys(), *_ROUNDINGS)
+def real_arithmetic(op: Op, *operands: Any) -> Index | Scalar:
+    """The host has only integers, so a real number is computed by the kernels that use it."""
+    if isinstance(op.example, (int, torch.SymInt)):
+        return op.sizes.index(op.example)
+    if (
+        not isinstance(op.example, (float, torch.SymFloat))
+        or op.node.target not in _REAL_ARITHMETIC
+    ):
+        raise Unsupported("the host computes only with integers")
+    return _REAL_ARITHMETIC[op.node.target](*(element_of(x, (), DType.float32) for x in operands))
 
 
 def _as_traced(op: Op, result: Index) -> Index:
@@ -54,10 +85,8 @@ def _as_traced(op: Op, result: Index) -> Index:
 
 
 @lowers(operator.getitem)
-def getitem(op: Op, results: Sequence[Value | Unsupported], position: int) -> Value:
-    result = results[position]
-    assert isinstance(result, Value)
-    return result
+def getitem(op: Op, results: Sequence[Value | None], position: int) -> Value | None:
+    return results[position]
 
 
 @lowers("sym_size.int")

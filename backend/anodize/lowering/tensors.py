@@ -15,8 +15,12 @@ class Unsupported(Exception):  # noqa: N818
     """Why a node has to stay outside the delegate."""
 
 
+def is_supported(dtype: torch.dtype) -> bool:
+    return dtype in _IR_TYPES
+
+
 def dtype_of(dtype: torch.dtype) -> DType:
-    if dtype not in _IR_TYPES:
+    if not is_supported(dtype):
         raise Unsupported(f"Metal kernels have no {str(dtype).removeprefix('torch.')}")
     return _IR_TYPES[dtype]
 

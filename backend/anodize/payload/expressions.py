@@ -34,7 +34,11 @@ class ExpressionTable:
 
     def _atom(self, atom: ix.Atom) -> int:
         if isinstance(atom, ix.Operation):
-            return self._entry(atom.name, *map(self.add, atom.operands))
+            operands = list(atom.operands)
+            if atom.name in ("FloorDivide", "Modulo"):
+                # Only an empty tensor's size is a divisor of 0, and then nothing is computed.
+                operands[1] = ix.maximum(operands[1], 1)
+            return self._entry(atom.name, *map(self.add, operands))
         assert isinstance(atom, ix.Fact), f"the host does not know {atom.text}"
         subject = self._text(atom.subject) if isinstance(atom.subject, str) else atom.subject
         part = self.add(atom.part) if atom.operation == "InputElement" else atom.part
