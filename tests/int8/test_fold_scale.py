@@ -1,11 +1,13 @@
 import pytest
 import torch
-from executorch.exir import to_edge
+import torch.nn.functional as F
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge, to_edge_transform_and_lower
 
 import anodize
 from anodize.pte import read_method
-from tests.int8.cases import codes, decomposed, dequantize
-from tests.support import Function, delegate, export, lower
+from tests.int8.cases import codes, decomposed, dequantize, quantize
+from tests.support import Function, Loaded, delegate, export, lower, relative_error
 
 CONSTANTS = {
     "scales": torch.tensor([0.5, 0.25, 2.0]),
@@ -130,3 +132,15 @@ def test_in_place_operators_are_refused():
     program = export(lambda x: by_tensor(x).add_(1) * 2, codes(2))
     with pytest.raises(ValueError, match="in-place"):
         anodize.FoldScalePass()(program)
+
+
+def test_xnnpack_honours_a_folded_scale_though_it_binds_scales_to_tensors():
+    def scaled(x, weight):
+        y = F.linear(dequantize(quantize(x, 0.05), 0.05), dequantize(weight, 0.01))
+        return (dequantize(quantize(y, 0.1), 0.1) * 0.125).softmax(-1)
+
+    model, x = Function(scaled, weight=codes(8, 16).clamp(min=-127)), torch.randn(4, 16)
+    edge = to_edge_transform_and_lower(
+        export(model, x), [anodize.FoldScalePass()], [XnnpackPartitioner()]
+    )
+    assert relative_error(Loaded(edge.to_executorch().buffer)(x), model(x)) < 5e-3
