@@ -21,8 +21,9 @@ def copy_bandwidth() -> dict[str, object]:
 
 
 def arithmetic_rate() -> dict[str, object]:
-    square = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
-    return {"flops_per_us": 2 * 8192**3 / _replayed([lambda: square @ square] * 4)}
+    """In a burst as short as the cases, since a long one lowers the clock."""
+    square = torch.randn(4096, 4096, device="cuda", dtype=torch.float16)
+    return {"flops_per_us": 2 * 4096**3 / _replayed([lambda: square @ square] * 4)}
 
 
 def cublas(work: Linear, cold_bytes: int) -> dict[str, object]:

@@ -174,13 +174,11 @@ class _Report:
         rows = []
         for model in catalog.MODELS:
             step = Step(model, catalog.POSITIONS[0])
-            parts = ("weight", "state", "arena", "live_peak")
+            parts = ("state", "arena", "live_peak")
             sizes = [self.get(step, figure=f"{part}_bytes") / 1e6 for part in parts]
-            excess = _number(100 * (sizes[2] / sizes[3] - 1), 1, "%")
+            excess = _number(100 * (sizes[1] / sizes[2] - 1), 1, "%")
             rows.append([model.name, *map(_number, sizes), excess])
-        return _table(
-            ["MB", "Weights", "Cache", "Arena", "Live peak", "Excess (at most 10%)"], rows
-        )
+        return _table(["MB", "Cache", "Arena", "Live peak", "Excess (at most 10%)"], rows)
 
     def host(self) -> str:
         def figure(side: str, name: str, digits: int = 0, scale: float = 1) -> str:
