@@ -20,5 +20,7 @@ template <class T>
 T shuffle(T value, uint source, int line);
 template <class Operation, class T>
 T fold(T value, uint end, int line);
+template <class A, class B>
+void accumulate_product(float* sums, const A* a, const B* b, int line);
 
 }  // namespace __msl

@@ -58,7 +58,7 @@ __INLINE uint first_element() {
   return 2 * fragment_of_lane(simd_lane());
 }
 
-#if !defined(__NVPTX__)
+#if !defined(__NVPTX__) && !defined(__OPENCL_CPP_VERSION__)
 struct product_share {
   float left[2], right[2], sums[2];
 };
