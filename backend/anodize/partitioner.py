@@ -41,10 +41,10 @@ class AnodizePartitioner(Partitioner):
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         self._has_transformed = True
-        exported_program = copy_returned_states(slice_dynamic_splits(exported_program))
-        if self.autocast is None and not has_regions(exported_program):
-            return exported_program
-        return apply_autocast(exported_program, self.autocast)
+        # First, since a pass that traces the program again drops its regions.
+        if self.autocast or has_regions(exported_program):
+            exported_program = apply_autocast(exported_program, self.autocast)
+        return copy_returned_states(slice_dynamic_splits(exported_program))
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[torch._ops.OpOverload], None]:
         """An operator stays whole if every call of it can be lowered.

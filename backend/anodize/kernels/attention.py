@@ -20,7 +20,7 @@ TILE_BYTES = 8192  # of keys, and as much again of values
 
 def launch_attention(attention: Attention, faults: list[str]) -> Iterator[Launch]:
     """One launch for each way to divide the work that can occur, under a guard."""
-    can_tile = attention.largest_size * attention.dtype.size <= MAX_TILED_HEAD_BYTES
+    can_tile = attention.largest_size * attention.query.dtype.size <= MAX_TILED_HEAD_BYTES
 
     def is_tiled(device: Device) -> Index:
         return ix.less(device.few_queries, attention.queries) if can_tile else 0
@@ -119,7 +119,7 @@ def _tiled(attention: Attention, faults: list[str], guard: Index) -> Launch:
     kernel = AttentionOperands(attention, faults).with_slice_stores()
     return kernel.launch(
         "tiled_attention",
-        f"TiledAttention<{attention.dtype.msl}, {sizes}, {', '.join(tile)}>",
+        f"TiledAttention<{attention.query.dtype.msl}, {sizes}, {', '.join(tile)}>",
         macros=tile,
         threadgroups=[attention.heads, query_tiles, attention.batch],
         threads=tile["THREADS"],

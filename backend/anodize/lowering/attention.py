@@ -1,5 +1,8 @@
 """Scaled dot-product attention."""
 
+import torch
+from torch.fx import Node
+
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir import views
@@ -8,10 +11,12 @@ from anodize.ir.index import Index, Indices
 from anodize.ir.templates import Attention
 from anodize.ir.values import Map, Value
 from anodize.ir.views import replaced
-from anodize.lowering.registry import Op, lowers
+from anodize.lowering.registry import Op, lowers, short_name
 from anodize.lowering.tensors import Unsupported
 
 MAX_HEAD_SIZE = 512
+
+_VIEWS = ("view_copy", "permute_copy", "squeeze_copy", "unsqueeze_copy", "clone", "clone_dim_order")
 
 
 @lowers("scaled_dot_product_attention", whole=True)
@@ -33,7 +38,20 @@ def scaled_dot_product_attention(
         key, value = (repeat_heads(x, query.shape[-3]) for x in (key, value))
     if is_causal:
         mask = Map((query.shape[-2], key.shape[-2]), DType.boolean, _is_not_after)
-    return attend(query, key, value, mask, scale)
+    if not _is_only_widened(op.node):
+        return attend(query, key, value, mask, scale)
+    wide = attend(query, key, value, mask, scale, stored_as=DType.float32)
+    return Map(wide.shape, op.dtype, wide.at)
+
+
+def _is_only_widened(node: Node) -> bool:
+    """As when autocast's result is an output, whose cast would otherwise be a dispatch."""
+    while len(node.users) == 1:
+        (node,) = node.users
+        name = short_name(node.target) if node.op == "call_function" else ""
+        if name not in _VIEWS:
+            return name == "to" and node.meta["val"].dtype is torch.float32
+    return False
 
 
 def fits_kernel(query: Value, value: Value) -> bool:
@@ -42,7 +60,12 @@ def fits_kernel(query: Value, value: Value) -> bool:
 
 
 def attend(
-    query: Value, key: Value, value: Value, mask: Value | None, scale: float | None
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    scale: float | None,
+    stored_as: DType | None = None,
 ) -> Value:
     """Batch axes are broadcast. The last of them is the heads, unless it is dynamic."""
     if not fits_kernel(query, value):
@@ -66,6 +89,7 @@ def attend(
         mask=None if mask is None else with_four_axes(mask, queries, keys),
         scale=ix.high(query.shape[-1]) ** -0.5 if scale is None else scale,
     )
+    result.dtype = stored_as or result.dtype
     return views.reshape(views.transpose(result, 1, 2), shape)
 
 
