@@ -39,7 +39,7 @@ struct Attention {
   float totals[Heads];  // of the weights
   float sums[Heads][value_slices][8];
 
-  INLINE void rescale(int h, float peak) {
+  INLINE void rescale(int h, float peak) thread {
     const float factor = rescaling(peaks[h], peak);
     peaks[h] = peak;
     totals[h] *= factor;
@@ -50,7 +50,7 @@ struct Attention {
     }
   }
 
-  INLINE float dot_key(int h, thread const float (&key)[key_slices][8]) const {
+  INLINE float dot_key(int h, thread const float (&key)[key_slices][8]) const thread {
     // A long chain of dependent additions is cut into eight.
     const int chains = key_slices > 2 ? 8 : 1;
     float parts[8] = {};
@@ -64,7 +64,7 @@ struct Attention {
 
   // Takes in the keys `first`, `first + Threads / Team`, ... that lie before `end`.
   template <typename Operands>
-  INLINE void absorb(thread const Operands& operands, Place at, int first, int end) {
+  INLINE void absorb(thread const Operands& operands, Place at, int first, int end) thread {
     float keys[Keys][key_slices][8];
     float values[Keys][value_slices][8];
     float masses[Keys];
@@ -102,7 +102,7 @@ struct Attention {
   }
 
   // Merges the teams of each SIMD group, and leaves the result in threadgroup memory.
-  INLINE void publish(threadgroup Shared& shared, int thread_index) {
+  INLINE void publish(threadgroup Shared& shared, int thread_index) thread {
     const int simd_group = thread_index / lanes;
     const int lane = thread_index % lanes;
     UNROLL for (int h = 0; h < Heads; ++h) {

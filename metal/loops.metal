@@ -14,7 +14,8 @@ INLINE void add_atomically(device int* total, int term) {
   atomic_fetch_add_explicit(shared, term, memory_order_relaxed);
 }
 
-// There is no 64-bit atomic sum. Whichever thread makes the low half wrap carries into the high one.
+// There is no 64-bit atomic sum. Whichever thread makes the low half wrap carries into the high
+// one.
 INLINE void add_atomically(device long* total, long term) {
   device atomic_uint* halves = reinterpret_cast<device atomic_uint*>(total);
   const uint2 parts = as_type<uint2>(term);

@@ -45,7 +45,8 @@ struct Matmul {
   simdgroup_matrix<float, 8, 8> sums[row_blocks][column_blocks];
 
   template <typename Operands>
-  INLINE void load(thread const Operands& operands, int3 group, int stage, int thread_index) {
+  INLINE void load(thread const Operands& operands, int3 group, int stage,
+                   int thread_index) thread {
     UNROLL for (int n = 0; n < LeftShare::count; ++n) {
       const int2 at = LeftShare::place(n, thread_index, operands.rows_are_adjacent());
       const int row = min(group.y * Rows + at.x, operands.rows() - 1);
@@ -69,7 +70,8 @@ struct Matmul {
     }
   }
 
-  INLINE void multiply(threadgroup const Stage& stage, Lane lane, int row, int column, int first) {
+  INLINE void multiply(threadgroup const Stage& stage, Lane lane, int row, int column,
+                       int first) thread {
     UNROLL for (int k = 0; k < Depth / Deep; k += 32) {
       Fragment<T> a[row_blocks];
       UNROLL for (int r = 0; r < row_blocks; ++r) {
@@ -99,7 +101,7 @@ struct Matmul {
   // part have neighbouring strips, and add them up together.
   template <typename Operands>
   INLINE void drain(thread const Operands& operands, threadgroup float* strips, int3 corner,
-                    int member, thread vec<Total, 2>* totals, bool is_last) {
+                    int member, thread vec<Total, 2>* totals, bool is_last) thread {
     ROLLED for (int r = 0; r < row_blocks; ++r) {
       UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
         if (block / column_blocks == r) {

@@ -33,17 +33,28 @@ struct Matvec {
 
   template <typename Operands>
   INLINE void accumulate(thread const Operands& operands, int batch, int row, int column,
-                         int chunk) {
+                         int chunk) thread {
+    // Where no tile is partial, the columns' addresses differ by constants.
+    const bool is_whole = operands.columns() % Columns == 0;
+    const int first = min(column, operands.columns() - (is_whole ? Columns : 1));
     Chunk weights[Columns];
     UNROLL for (int c = 0; c < Columns; ++c) {
-      weights[c].load(operands, batch, min(column + c, operands.columns() - 1), chunk);
+      const int own = is_whole ? first + c : min(first + c, operands.columns() - 1);
+      weights[c].load(operands, batch, own, chunk);
     }
     typename Chunk::template Bundle<width> bundles[Columns / width];
     UNROLL for (int c = 0; c < Columns / width; ++c) {
       bundles[c].set(weights + c * width);
     }
     UNROLL for (int run = 0; run < Chunk::slices / Chunk::run_slices; ++run) {
-      Floats products[Rows][Columns / width] = {};
+      // Starting from a zero that depends on the scale and offset makes the compiler load them with
+      // the codes. Left until they are used, they cost a second trip to memory.
+      Floats products[Rows][Columns / width];
+      UNROLL for (int i = 0; i < Rows * Columns; ++i) {
+        const int c = i % Columns;
+        const float zero = 0.0f * weights[c].scale(run) * weights[c].offset(run);
+        products[i / Columns][c / width][c % width] = zero;
+      }
       float inputs[Rows] = {};
       UNROLL for (int step = 0; step < Chunk::run_slices; ++step) {
         const int slice = run * Chunk::run_slices + step;
@@ -77,7 +88,7 @@ struct Matvec {
   // Adds up over a team's lanes. At each step a lane hands half of its sums to its partner, so the
   // whole costs about one exchange for each sum. Lane `n` ends with the n'th share of the pairs,
   // counted modulo `owners`, at the front of `sums`.
-  INLINE void add_up_lanes(int lane) {
+  INLINE void add_up_lanes(int lane) thread {
     UNROLL for (int distance = owners / 2; distance > 0; distance /= 2) {
       const int kept = 2 * owned_pairs * distance;
       const bool is_upper = (lane & distance) != 0;
@@ -96,7 +107,8 @@ struct Matvec {
   }
 
   // Gathers the sums of a team's other SIMD groups in its first one.
-  INLINE void add_up_simd_groups(threadgroup Shared& shared, int thread_index, bool normalizes) {
+  INLINE void add_up_simd_groups(threadgroup Shared& shared, int thread_index,
+                                 bool normalizes) thread {
     const int simd_group = thread_index / 32;
     const int first = thread_index % owners * 2 * owned_pairs;
     if (thread_index % 32 < owners) {

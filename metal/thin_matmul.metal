@@ -29,12 +29,8 @@ struct ThinMatmul {
 
   simdgroup_matrix<float, 8, 8> sums[row_blocks][column_blocks];
 
-  static INLINE T weight(thread const Chunk* span, int i) {
-    return T(span[i / (8 * Chunk::slices)].weight(i % (8 * Chunk::slices)));
-  }
-
   template <int UsedBlocks, typename Operands>
-  INLINE void accumulate(thread const Operands& operands, Place at, int turn) {
+  INLINE void accumulate(thread const Operands& operands, Place at, int turn) thread {
     Chunk weights[column_blocks][span_chunks];
     UNROLL for (int c = 0; c < column_blocks; ++c) {
       const int column = min(at.column + 8 * c + at.lane.line, operands.columns() - 1);
@@ -58,8 +54,9 @@ struct ThinMatmul {
       }
       UNROLL for (int i = 0; i < 8; ++i) {
         UNROLL for (int c = 0; c < column_blocks; ++c) {
-          const simdgroup_matrix<T, 8, 8> a =
-              holding(weight(weights[c], step + i), weight(weights[c], 16 + step + i));
+          const vec<T, 2> pair =
+              Chunk::template pair<T>(weights[c], step + i, operands.is_all_half());
+          const simdgroup_matrix<T, 8, 8> a = holding<T>(pair.x, pair.y);
           UNROLL for (int r = 0; r < UsedBlocks; ++r) {
             simdgroup_multiply_accumulate(sums[r][c], a, holding(T(x[r][0][i]), T(x[r][1][i])),
                                           sums[r][c]);

@@ -56,7 +56,7 @@ struct TiledAttention {
   }
 
   template <typename Operands>
-  INLINE void start(thread const Operands& operands, Place at) {
+  INLINE void start(thread const Operands& operands, Place at) thread {
     UNROLL for (int b = 0; b < Blocks; ++b) {
       const int query = min(at.query + 8 * b, operands.queries() - 1);
       operands.window(at.batch, query, windows[b]);
@@ -78,7 +78,7 @@ struct TiledAttention {
   // Keys from `end` on repeat the last one, and get no weight.
   template <typename Operands>
   INLINE void load(thread const Operands& operands, Place at, int first, int end,
-                   int thread_index) {
+                   int thread_index) thread {
     float x[8];
     UNROLL for (int n = 0; n < KeyShare::count; ++n) {
       const int2 item = KeyShare::place(n, thread_index, false);
@@ -95,7 +95,7 @@ struct TiledAttention {
   // Turns a block of queries' products with the keys from `first` into weights.
   template <typename Operands>
   INLINE void weigh(thread const Operands& operands, Place at, int b, int first,
-                    thread simdgroup_matrix<float, 8, 8>* products, thread T* weights) {
+                    thread simdgroup_matrix<float, 8, 8>* products, thread T* weights) thread {
     const int query = min(at.query + 8 * b, operands.queries() - 1);
     float scores[Keys / 4];
     float peak = peaks[b];
@@ -121,7 +121,7 @@ struct TiledAttention {
 
   template <typename Operands>
   INLINE void absorb(thread const Operands& operands, threadgroup const Shared& shared, Place at,
-                     int first) {
+                     int first) thread {
     simdgroup_matrix<float, 8, 8> products[Blocks][Keys / 8];
     UNROLL for (int k = 0; k < Keys / 8; ++k) {
       UNROLL for (int b = 0; b < Blocks; ++b) {
@@ -154,7 +154,7 @@ struct TiledAttention {
   }
 
   template <typename Operands>
-  INLINE void finish(thread const Operands& operands, Place at, int b) {
+  INLINE void finish(thread const Operands& operands, Place at, int b) thread {
     const float total = over_query<Sum>(at, totals[b]);
     const float inverse = total == 0.0f ? 0.0f : 1.0f / total;
     UNROLL for (int span = 0; span < value_spans; ++span) {

@@ -38,7 +38,9 @@ struct Fragment {
   vec<T, 4> first;
   vec<T, 4> second;
 
-  INLINE simdgroup_matrix<T, 8, 8> step(int i) const { return holding<T>(first[i], second[i]); }
+  INLINE simdgroup_matrix<T, 8, 8> step(int i) const thread {
+    return holding<T>(first[i], second[i]);
+  }
 };
 
 template <typename T, int Lines, int Length>
@@ -85,7 +87,7 @@ struct Share {
   }
 
   INLINE void put(threadgroup Tile<T, Lines, Length>& tile, int thread_index,
-                  bool lines_are_adjacent) const {
+                  bool lines_are_adjacent) const thread {
     UNROLL for (int n = 0; n < count; ++n) {
       const int2 at = place(n, thread_index, lines_are_adjacent);
       const int first = at.x * Tile<T, Lines, Length>::stride + at.y * 2 * Chunk::slices;

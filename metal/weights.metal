@@ -18,7 +18,7 @@ struct LowBitChunk {
   float offsets[32 / Run];
 
   template <typename Operands>
-  INLINE void load(thread const Operands& operands, int batch, int column, int chunk) {
+  INLINE void load(thread const Operands& operands, int batch, int column, int chunk) thread {
     operands.codes(batch, column, chunk, words, scales, offsets);
   }
 
@@ -26,7 +26,7 @@ struct LowBitChunk {
   // stream is shifted only by half words, into windows whose exponent bits are all set. One mask
   // then turns a code, where it lies, into the mantissa of the power of two that gives its lowest
   // bit the value 1. Subtracting that power is exact.
-  INLINE uint window(int half_word) const {
+  INLINE uint window(int half_word) const thread {
     uint bits = words[half_word / 2];
     if (half_word % 2 == 1) {
       bits >>= 16;
@@ -50,7 +50,7 @@ struct LowBitChunk {
   struct Bundle {
     vec<uint, Width> windows[2 * Bits];
 
-    INLINE void set(thread const LowBitChunk* chunks) {
+    INLINE void set(thread const LowBitChunk* chunks) thread {
       UNROLL for (int half_word = 0; half_word < 2 * Bits; ++half_word) {
         vec<uint, Width> bits;
         UNROLL for (int n = 0; n < Width; ++n) {
@@ -60,18 +60,37 @@ struct LowBitChunk {
       }
     }
 
-    INLINE vec<float, Width> codes(int i) const {
+    INLINE vec<float, Width> codes(int i) const thread {
       return unpack<vec<float, Width>>(windows[i * Bits / 16], i);
     }
   };
 
-  INLINE float scale(int run) const { return scales[run]; }
+  INLINE float scale(int run) const thread { return scales[run]; }
 
-  INLINE float offset(int run) const { return offsets[run]; }
+  INLINE float offset(int run) const thread { return offsets[run]; }
 
-  INLINE float weight(int i) const {
+  INLINE float weight(int i) const thread {
     const float code = unpack<float>(window(i * Bits / 16) | exponent_bits, i);
     return fma(scale(i / Run), code, offset(i / Run));
+  }
+
+  // Weights i and 16 + i. Half precision does both with each instruction, in the same way, if no
+  // code straddles two bytes and the parameters lose nothing as halves.
+  template <typename T>
+  static INLINE vec<T, 2> pair(thread const LowBitChunk* chunk, int i, bool is_all_half) {
+    if (!is_all_half || 8 % Bits != 0) {
+      return vec<T, 2>(T(chunk->weight(i)), T(chunk->weight(16 + i)));
+    }
+    const int half_word = i * Bits / 16;
+    const uint both = (chunk->window(half_word) & 0xffffu) | chunk->window(half_word + Bits) << 16;
+    const uint windows = both >> (i * Bits % 16 / 8 * 8) | 0x7c007c00u;
+    const int shift = i * Bits % 8;
+    const uint powers = (uint(15 + 10 - shift) << 10) * 0x10001u;
+    const uint masks = (((1u << Bits) - 1) << shift) * 0x10001u;
+    const half2 codes = as_type<half2>(windows & (masks | powers)) - as_type<half2>(powers);
+    const half2 scales = half2(float2(chunk->scale(i / Run), chunk->scale((16 + i) / Run)));
+    const half2 offsets = half2(float2(chunk->offset(i / Run), chunk->offset((16 + i) / Run)));
+    return vec<T, 2>(float2(codes * scales + offsets));
   }
 };
 
@@ -84,13 +103,13 @@ struct DenseChunk {
 
   vec<T, 4> quads[2];
 
-  INLINE void set(thread const float* x) {
+  INLINE void set(thread const float* x) thread {
     quads[0] = vec<T, 4>(T(x[0]), T(x[1]), T(x[2]), T(x[3]));
     quads[1] = vec<T, 4>(T(x[4]), T(x[5]), T(x[6]), T(x[7]));
   }
 
   template <typename Operands>
-  INLINE void load(thread const Operands& operands, int batch, int column, int chunk) {
+  INLINE void load(thread const Operands& operands, int batch, int column, int chunk) thread {
     float x[8];
     operands.right(batch, column, chunk, x);
     set(x);
@@ -100,18 +119,24 @@ struct DenseChunk {
   struct Bundle {
     vec<float, Width> weights[8];
 
-    INLINE void set(thread const DenseChunk* chunks) {
+    INLINE void set(thread const DenseChunk* chunks) thread {
       UNROLL for (int i = 0; i < 8 * Width; ++i) {
         weights[i / Width][i % Width] = chunks[i % Width].weight(i / Width);
       }
     }
 
-    INLINE vec<float, Width> codes(int i) const { return weights[i]; }
+    INLINE vec<float, Width> codes(int i) const thread { return weights[i]; }
   };
 
-  INLINE float scale(int) const { return 1.0f; }
+  INLINE float scale(int) const thread { return 1.0f; }
 
-  INLINE float offset(int) const { return 0.0f; }
+  INLINE float offset(int) const thread { return 0.0f; }
 
-  INLINE float weight(int i) const { return float(quads[i / 4][i % 4]); }
+  INLINE float weight(int i) const thread { return float(quads[i / 4][i % 4]); }
+
+  // Weights i and 16 + i of four chunks.
+  template <typename>
+  static INLINE vec<T, 2> pair(thread const DenseChunk* chunks, int i, bool) {
+    return vec<T, 2>(T(chunks[i / 8].weight(i % 8)), T(chunks[2 + i / 8].weight(i % 8)));
+  }
 };

@@ -12,7 +12,7 @@ from tests.support import Function, assert_matches, check, delegate, in_float64,
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ROWS = {0: Dim("rows", min=1, max=128)}
-EACH_PATH = (1, 3, 50)
+EACH_PATH = (1, 3, 7, 20, 50)
 
 
 def check_each(layers, depths, dtype, row_counts=EACH_PATH):
@@ -33,7 +33,7 @@ def check_each(layers, depths, dtype, row_counts=EACH_PATH):
 
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_every_width_on_one_row_a_few_and_many(bits):
-    dtype = FLOATS[bits % 3]
+    dtype = torch.float16 if 8 % bits == 0 else FLOATS[bits % 3]
     layer = random_linear(96, 10, bits, 32, dtype, symmetric=bits % 2 == 0, bias=True)
     loaded = check_each([layer], [96], dtype)
     assert loaded.explain().dispatches == 1

@@ -38,7 +38,7 @@ def launch_attention(attention: Attention, faults: list[str]) -> Iterator[Launch
 
         def is_crowded(device: Device) -> Index:
             """Then bandwidth is the limit, and heads should share loads rather than run abreast."""
-            threads = rows * attention.heads * _splits(device, attention) * device.attention_threads
+            threads = rows * attention.heads * _splits(device, attention) * device.split_threads
             return ix.less(2 * device.busy_threads, threads) if shared > 1 else 0
 
         if (abreast := per_device(lambda d: is_split(d) * ix.negated(is_crowded(d)))) != 0:
@@ -86,9 +86,10 @@ def _by_query(
 ) -> Launch:
     def choose(device: Device) -> dict[str, int]:
         slices = power_of_two_above(-(-attention.largest_size // SLICE))
-        team = min(slices, 32, device.attention_threads)
+        threads = device.attention_threads if variant == "by query" else device.split_threads
+        team = min(slices, 32, threads)
         keys = max(device.attention_keys // (slices // team) // min(heads, 2), 1)
-        return {"KEYS": keys, "TEAM": team, "THREADS": device.attention_threads}
+        return {"KEYS": keys, "TEAM": team, "THREADS": threads}
 
     tile = tile_per_device(choose)
     splits = partials.peaks.shape[2] if partials else 1

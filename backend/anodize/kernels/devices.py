@@ -33,6 +33,7 @@ class Device:
     few_rows: int  # up to this many rows, a matmul streams its weights instead of tiling
     matvec_threads: int
     matvec_columns: int  # for each team, when the matrix is large enough to fill the GPU
+    normalizing_columns: int  # the same with a fused norm, which makes each input dearer
     matvec_rows: int  # for each team, when there is more than one
     some_rows: int  # up to this many, it takes the thin kernel
     thin_columns: int  # for each threadgroup, when the matrix is large enough to fill the GPU
@@ -41,6 +42,7 @@ class Device:
 
     few_queries: int  # up to this many, attention takes one query at a time
     attention_threads: int
+    split_threads: int  # the same when several threadgroups share a query
     attention_keys: int  # that a team has in flight
     unsplit_keys: int  # a longer stretch of keys is shared among threadgroups
     keys_per_split: int
@@ -57,6 +59,7 @@ APPLE = Device(
     few_rows=4,
     matvec_threads=128,
     matvec_columns=4,
+    normalizing_columns=4,
     matvec_rows=4,
     some_rows=32,
     thin_columns=16,
@@ -64,6 +67,7 @@ APPLE = Device(
     matmul_tiles=(MatmulTile(64, 64, 64, 2, 2, 1), MatmulTile(32, 32, 64, 2, 2, 1)),
     few_queries=8,
     attention_threads=256,
+    split_threads=128,
     attention_keys=2,
     unsplit_keys=512,
     keys_per_split=256,
@@ -73,12 +77,18 @@ NVIDIA = replace(
     APPLE,
     name="NVIDIA",
     busy_threads=65536,
-    matvec_columns=8,
+    normalizing_columns=8,
     few_rows=2,
     matvec_rows=2,
     thin_columns=32,
     thin_simd_groups=8,
-    matmul_tiles=(MatmulTile(64, 64, 64, 2, 2, 1), MatmulTile(32, 32, 64, 2, 2, 1)),
+    matmul_tiles=(
+        MatmulTile(128, 64, 64, 2, 2, 1),
+        MatmulTile(64, 64, 64, 2, 2, 1),
+        MatmulTile(32, 64, 64, 2, 2, 1),
+        MatmulTile(32, 32, 128, 1, 1, 4),
+        MatmulTile(32, 32, 64, 2, 2, 2),
+    ),
     attention_keys=4,
     unsplit_keys=384,
     keys_per_split=128,
@@ -91,8 +101,10 @@ CPU = replace(
     few_rows=NEVER,
     matvec_threads=16,
     matvec_columns=8,
+    normalizing_columns=8,
     few_queries=NEVER,
     attention_threads=1,
+    split_threads=1,
     attention_keys=1,
     unsplit_keys=NEVER,
 )

@@ -39,7 +39,7 @@ class Method:
 
     def finish(self, signature: str) -> None:
         body = "".join(self._lines)
-        self.kernel.methods.append(f"\n  INLINE {signature} const {{\n{body}  }}\n")
+        self.kernel.methods.append(f"\n  INLINE {signature} const thread {{\n{body}  }}\n")
 
     def line(self, statement: str) -> None:
         self._lines.append(f"{'  ' * (len(self._known.maps) + 1)}{statement}\n")

@@ -24,6 +24,7 @@ T = TypeVar("T")
 UNBOUNDED = 2**20
 THIN_TURN = 128  # of the depth, that a SIMD group of the thin kernel takes at a time
 MAX_IDLE_PERCENT = 30  # of a team's turns along the depth
+MIN_TILED_PERCENT = 44  # of a GPU's threads, which a tile must occupy to be chosen
 NARROWEST_TEAM = 8  # that still reads whole cache lines
 
 
@@ -80,8 +81,8 @@ def _matvec_tile(device: Device, operands: MatmulOperands, one_row: bool) -> dic
     teams = _powers_of_two(1, min(device.widest_team, device.matvec_threads))
 
     def has_work(team: int) -> Index:
-        """Idle threads cost nothing while the GPU has room for them."""
-        is_busy = ix.at_most(-chunks % team * 100, MAX_IDLE_PERCENT * chunks)
+        """Idle lanes cost nothing while the GPU has room, and idle SIMD groups never do."""
+        is_busy = ix.at_most(-chunks % min(team, 32) * 100, MAX_IDLE_PERCENT * chunks)
         has_room = ix.at_most(columns * team, 2 * device.busy_threads)
         return ix.less(team, 2 * chunks) * (
             1 if team <= NARROWEST_TEAM else ix.maximum(is_busy, has_room)
@@ -90,11 +91,14 @@ def _matvec_tile(device: Device, operands: MatmulOperands, one_row: bool) -> dic
     def fills_gpu(team_columns: Index, team: Index) -> Index:
         return ix.at_most(device.busy_threads * team_columns, columns * team)
 
+    def is_plenty(team_columns: Index, team: int) -> Index:
+        """A narrower team has less to exchange, but some threads to spare hide latency."""
+        return fills_gpu(team_columns, 2 * team // 3) if team > NARROWEST_TEAM else 0
+
+    most = device.normalizing_columns if operands.step.normalization else device.matvec_columns
     widest = _first(teams[::-1], has_work)
-    team_columns = _first(
-        _powers_of_two(2, device.matvec_columns)[::-1], lambda n: fills_gpu(n, widest)
-    )
-    enough = _first(teams, lambda team: (team >= NARROWEST_TEAM) * fills_gpu(team_columns, team))
+    team_columns = _first(_powers_of_two(2, most)[::-1], lambda n: fills_gpu(n, widest))
+    enough = _first(teams, lambda team: is_plenty(team_columns, team))
     rows = min(device.matvec_rows, power_of_two_above(ix.high(operands.matmul.rows)))
     return {
         "ROWS": 1 if one_row else rows,
@@ -152,13 +156,18 @@ def _matmul_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
         for tile in device.matmul_tiles
     ]
 
-    def half_fills_gpu(tile: MatmulTile) -> Index:
-        threads = 32 * tile.down * tile.across * tile.deep
-        return ix.at_most(device.busy_threads * tile.rows * tile.columns, 2 * results * threads)
+    def suits(tile: MatmulTile) -> Index:
+        """It is not mostly padding, and there are enough of it for a good part of the GPU."""
+        has_rows = ix.at_most(tile.rows, 2 * _typical(matmul.rows))
+        has_depth = ix.at_most(tile.depth * (tile.deep - 1), _typical(matmul.depth))
+        threads = results * 32 * tile.down * tile.across * tile.deep // (tile.rows * tile.columns)
+        return (
+            has_rows
+            * has_depth
+            * ix.at_most(device.busy_threads * MIN_TILED_PERCENT, 100 * threads)
+        )
 
-    return {
-        name.upper(): _first(tiles, half_fills_gpu, attrgetter(name)) for name in MatmulTile._fields
-    }
+    return {name.upper(): _first(tiles, suits, attrgetter(name)) for name in MatmulTile._fields}
 
 
 def _typical(size: Index) -> Index:

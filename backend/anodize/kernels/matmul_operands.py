@@ -43,11 +43,15 @@ class MatmulOperands:
 
     def kernel(self, normalizes: bool) -> Kernel:
         kernel = Kernel(self._faults)
+        parameters = self.right.parts[1:] if isinstance(self.right, LowBit) else []
         facts = {
             "rows": self.matmul.rows,
             "columns": self.columns,
             "chunks": self.chunks,
             "normalizes": int(normalizes),
+            "is_all_half": int(
+                {self.matmul.staged_type, *(x.dtype for x in parameters)} == {DType.float16}
+            ),
             "rows_are_adjacent": int(_lines_are_adjacent(self.matmul.left)),
             "columns_are_adjacent": int(_lines_are_adjacent(self.right)),
         }
