@@ -80,3 +80,9 @@ INLINE int order_key(float x) {
   const int magnitude = as_type<int>(x) & 0x7fffffff;
   return x != x ? 0x7fffffff : x < 0.0f ? -magnitude : magnitude;
 }
+
+// The bits that `x` has when it is stored as `From`.
+template <typename To, typename From, typename T>
+INLINE To reinterpreted(T x) {
+  return as_type<To>(From(x));
+}

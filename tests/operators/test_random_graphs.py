@@ -28,4 +28,4 @@ def test_a_random_graph(seed):
         for number, got, wanted in zip(graph.outputs, results, expected, strict=True):
             assert got.shape == wanted.shape
             error = (got - wanted).abs().max() / max(wanted.abs().max(), 1)
-            assert error < (2e-2 if narrow else 1e-4), (number, len(x), "; ".join(graph.names))
+            assert error < (2e-2 if narrow else 1e-4), f"{number} at {len(x)}: {graph.names}"

@@ -48,22 +48,15 @@ REACHED_BY = {
 WITHOUT_SAMPLES = {
     *("_assert_scalar", "_assert_tensor_metadata", "_local_scalar_dense", "item", "sym_numel"),
     *("sym_constrain_range", "sym_constrain_range_for_size", "sym_size", "empty", "empty_strided"),
-    *(
-        "_to_copy",
-        "clone",
-        "_unsafe_view",
-        "copy",
-        "detach_copy",
-        "lift_fresh_copy",
-        "native_dropout",
-    ),
-    *("_embedding_bag", "__lshift__", "__rshift__"),
+    *("_to_copy", "_unsafe_view", "copy", "detach_copy", "lift_fresh_copy", "native_dropout"),
+    *("_embedding_bag", "clone", "__lshift__", "__rshift__"),
 }
 
 # Common operators that ExecuTorch decomposes into ours.
 DECOMPOSED = [
     *("all", "baddbmm", "cross", "einsum", "eye", "index_add", "index_fill", "lerp"),
     *("linalg.vector_norm", "logaddexp", "logsumexp", "masked_fill", "nan_to_num", "roll", "rsub"),
+    *("clone", "fill", "floor_divide"),
     *("stack", "std_mean", "take_along_dim", "tril", "unbind", "argsort", "linspace", "to"),
     *(F + name for name in ("glu", "hardsigmoid", "hardswish", "logsigmoid", "mish", "prelu")),
     *(F + name for name in ("softplus", "rms_norm", "normalize", "pixel_shuffle", "unfold")),

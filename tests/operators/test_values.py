@@ -24,6 +24,7 @@ def test_types_are_promoted_and_narrow_ones_wrap():
     def function(byte, signed, whole, half, flag):
         sums = byte + signed, byte * byte, signed - 100, flag + flag, flag * 3, whole / 2
         casts = whole.half(), whole.bfloat16(), half.to(torch.int8), half.bool(), flag.half()
+        casts += half.view(torch.int16), byte.view(torch.int8), half.float().view(torch.int32)
         return *sums, *casts, whole * half, byte > signed, byte.sum(), (half * 3).long()
 
     inputs = [

@@ -12,7 +12,7 @@ from anodize.lowering.elementwise import element_of
 from anodize.lowering.registry import Op, lowers
 
 
-@lowers("full", "full_like", "fill.Scalar", "scalar_tensor", folds=False)
+@lowers("full", "full_like", "scalar_tensor", folds=False)
 def full(op: Op, *arguments: Index | Number) -> Value:
     return Map(op.shape, op.dtype, lambda at: element_of(arguments[-1], at, op.dtype))
 

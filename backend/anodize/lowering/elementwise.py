@@ -88,7 +88,6 @@ register(
         "maximum": partial(apply, "maximum"),
         "minimum": partial(apply, "minimum"),
         "copysign": partial(apply, "copysign"),
-        "floor_divide": partial(apply, "floor_divide"),
         "remainder": partial(apply, "floor_remainder"),
         "fmod": partial(apply, "truncated_remainder"),
         "bitwise_and": partial(apply, "&"),

@@ -9,10 +9,11 @@ from executorch.exir.tensor import dim_order_from_stride
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir import views
+from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
 from anodize.ir.layout import map_like
 from anodize.ir.scalar import Scalar
-from anodize.ir.values import Value, copy
+from anodize.ir.values import Map, Value, copy
 from anodize.ir.views import replaced
 from anodize.lowering.elementwise import Operand, element_of
 from anodize.lowering.registry import Op, lowers
@@ -40,6 +41,17 @@ def convert(op: Op, x: Value) -> Value:
     if op.dtype is x.dtype:
         return x
     return map_like([x], x.shape, op.dtype, lambda at: sc.convert(x.at(at), op.dtype))
+
+
+@lowers("view_copy.dtype")
+def reinterpret(op: Op, x: Value, _: Any) -> Value:
+    if x.dtype.size != op.dtype.size or DType.boolean in (x.dtype, op.dtype):
+        raise Unsupported("it reinterprets elements as booleans, or as ones of another size")
+
+    def element(at: Indices) -> Scalar:
+        return sc.Apply(f"reinterpreted<{op.dtype.msl}, {x.dtype.msl}>", (x.at(at),), op.dtype)
+
+    return Map(op.shape, op.dtype, element)
 
 
 @lowers("copy")
