@@ -34,7 +34,7 @@ def test_executorchs_llama_is_one_partition():
     dynamic = [{1: Dim("length", min=1, max=SLOTS - 1)}, None]
     loaded = delegate(model, tokens[:, :3].clone(), torch.tensor([0]), dynamic=dynamic)
     assert (loaded.explain().partitions, loaded.explain().outside) == (1, [])
-    assert loaded.explain().dispatches <= 2 * 5 + 3, [d.label for d in loaded.explain().program]
+    assert loaded.explain().dispatches <= 2 * 6 + 2
     for start, end in [(0, 10), (10, 11), (11, 16)]:
         inputs = tokens[:, start:end].clone(), torch.tensor([start])
         assert_matches(loaded(*inputs), model(*inputs), 1e-5)

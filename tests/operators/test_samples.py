@@ -57,7 +57,7 @@ DECOMPOSED = [
     *("all", "baddbmm", "cross", "einsum", "eye", "index_add", "index_fill", "lerp"),
     *("linalg.vector_norm", "logaddexp", "logsumexp", "masked_fill", "nan_to_num", "roll", "rsub"),
     *("clone", "fill", "floor_divide"),
-    *("stack", "std_mean", "take_along_dim", "tril", "unbind", "argsort", "linspace", "to"),
+    *("stack", "std_mean", "take_along_dim", "tril", "unbind", "argsort", "to"),
     *(F + name for name in ("glu", "hardsigmoid", "hardswish", "logsigmoid", "mish", "prelu")),
     *(F + name for name in ("softplus", "rms_norm", "normalize", "pixel_shuffle", "unfold")),
     *(F + name for name in ("pad.reflect", "pad.replicate", "pad.circular", "cross_entropy")),

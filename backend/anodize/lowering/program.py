@@ -8,6 +8,7 @@ from executorch.exir.tensor import dim_order_from_stride
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from anodize.ir import index as ix
@@ -159,6 +160,9 @@ class _Lowerer:
             if is_owned and isinstance(traced, torch.Tensor):
                 buffer = Buffer(Region.Weight, dtype_of(_narrowed(traced)), traced.numel())
                 return Source(traced.shape, buffer)
+            if isinstance(traced, torch.Tensor) and free_unbacked_symbols(traced.stride()[-1:]):
+                # `nonzero` is traced as column-major, and ExecuTorch's kernel writes rows.
+                raise Unsupported("the layout of an operand depends on the data")
             return self.add_input(node, has_layout=False)
         except Unsupported as refusal:
             return refusal
