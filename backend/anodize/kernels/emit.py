@@ -125,7 +125,13 @@ class Method:
         """One loop over this thread's share of the terms of some elements of a reduction."""
         value = loads[0].value
         assert isinstance(value, Reduce)
-        lanes = lanes_for(value.extent, DType.float32)
+        read = [
+            x.dtype
+            for x in sc.loads_in([value.definition(loads[0].indices)])
+            if not x.value.inlined
+        ]
+        is_narrow = len(loads) == 1 and any(dtype.size == 2 for dtype in read)
+        lanes = lanes_for(value.extent, DType.float16 if is_narrow else DType.float32)
         nothing = self.scalar(identity(value.combine, value.dtype))
         totals = [self.declare(value.dtype.msl, nothing) for _ in loads]
         name = f"step{next(self._numbers)}"

@@ -21,6 +21,7 @@ from anodize.kernels.vectors import lanes_for
 RUN_SIGNATURE = "void run(int group, int thread_index, threadgroup long* scratch)"
 
 MIN_ELEMENTS_PER_MEMBER = 8  # a team wider than this allows spends its time combining
+CACHED_SHARE = 32  # elements of a row for each thread: more would leave the cache between passes
 MIN_LONE_ROWS = 1024  # with this many, a row whose terms lie far apart gets a single thread
 MAX_LONE_TERMS = 64  # as does one that is this short
 MIN_LARGE_ELEMENTS = 1 << 14  # fewer gain nothing from tiles, or from several rows to a thread
@@ -82,10 +83,10 @@ def split_place(
 
 
 def team_width(rows: Index, work: int) -> Index:
-    """A SIMD group for each row, or more when there are too few rows to fill the GPU."""
+    """A SIMD group for each row, or more when the rows are few or long."""
 
     def width(device: Device) -> int:
-        wanted = max(device.busy_threads // max(ix.low(rows), 1), 32)
+        wanted = max(device.busy_threads // max(ix.low(rows), 1), 32, work // CACHED_SHARE)
         return power_of_two_below(min(wanted, work // MIN_ELEMENTS_PER_MEMBER, device.widest_team))
 
     return per_device(width)

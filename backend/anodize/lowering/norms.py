@@ -16,33 +16,39 @@ from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported, constant, tensor_of
 
 
-def _shifted_and_total(x: Value, axis: int) -> tuple[Element, Value]:
+def _exponential(op: Op, x: Scalar) -> Scalar:
+    """The fast one's error is far below a half's rounding."""
+    return apply("precise::exp" if op.dtype is DType.float32 else "fast::exp", x)
+
+
+def _shifted_and_total(op: Op, x: Value, axis: int) -> tuple[Element, Value]:
     """`x` less its peak, which keeps exp in range, and the sum of exp of that."""
     peak = along(x, axis, "Maximum", DType.float32, x.at)
 
     def shifted(at: Indices) -> Scalar:
         return x.at(at) - broadcast_at(peak, at)
 
-    total = along(x, axis, "Sum", DType.float32, lambda at: apply("precise::exp", shifted(at)))
-    return shifted, total
+    return shifted, along(x, axis, "Sum", DType.float32, lambda at: _exponential(op, shifted(at)))
 
 
 @lowers("_softmax")
 def softmax(op: Op, x: Value, axis: int, half_to_float: bool) -> Value:
-    shifted, total = _shifted_and_total(x, axis)
+    shifted, total = _shifted_and_total(op, x, axis)
 
     def element(at: Indices) -> Scalar:
-        return apply("precise::exp", shifted(at)) / broadcast_at(total, at)
+        return _exponential(op, shifted(at)) * (1 / broadcast_at(total, at))
 
     return map_like([x], op.shape, op.dtype, element)
 
 
 @lowers("_log_softmax")
 def log_softmax(op: Op, x: Value, axis: int, half_to_float: bool) -> Value:
-    shifted, total = _shifted_and_total(x, axis)
-    return Map(
-        op.shape, op.dtype, lambda at: shifted(at) - apply("precise::log", broadcast_at(total, at))
-    )
+    shifted, total = _shifted_and_total(op, x, axis)
+
+    def element(at: Indices) -> Scalar:
+        return shifted(at) - apply("precise::log", broadcast_at(total, at))
+
+    return map_like([x], op.shape, op.dtype, element)
 
 
 def _standardized(op: Op, x: Value, axes: Axes, eps: float) -> tuple[Element, list[Value]]:
