@@ -55,6 +55,12 @@ def test_a_convolution_with_its_norm_activation_and_residual_is_one_dispatch():
     assert check(model, torch.randn(1, 3, 18, 18)).explain().dispatches == 1 + 1 + 4 + 1
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_small_windows_over_a_large_image(layout):
+    model = Each([nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.MaxPool2d(3, 1, 1)]).half()
+    check(model, torch.randn(1, 8, 47, 44).half().to(memory_format=layout))
+
+
 def test_a_convolution_that_has_another_reader_is_not_changed_by_its_norm():
     model = nn.Sequential(nn.Conv2d(3, 8, 1), Each([batch_norm(8), nn.ReLU()]))
     check(model, torch.randn(1, 3, 5, 5))

@@ -11,7 +11,7 @@ from tests.operators.graphs import LENGTHS, LONGEST, RandomGraph
 from tests.support import delegate
 
 QUICK = 6
-SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(90)]
+SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(60)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

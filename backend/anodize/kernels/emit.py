@@ -15,6 +15,8 @@ from anodize.ir.values import Reduce, Store, identity, resolve
 from anodize.kernels.launch import Kernel
 from anodize.kernels.vectors import Run, aligned_runs, lanes_for, unconditional
 
+MAX_UNROLLED_TERMS = 9
+
 _INDEX_FORMS = {
     "FloorDivide": "floor_divide({}, {})",
     "Modulo": "floor_remainder({}, {})",
@@ -125,13 +127,7 @@ class Method:
         """One loop over this thread's share of the terms of some elements of a reduction."""
         value = loads[0].value
         assert isinstance(value, Reduce)
-        read = [
-            x.dtype
-            for x in sc.loads_in([value.definition(loads[0].indices)])
-            if not x.value.inlined
-        ]
-        is_narrow = len(loads) == 1 and any(dtype.size == 2 for dtype in read)
-        lanes = lanes_for(value.extent, DType.float16 if is_narrow else DType.float32)
+        lanes = _terms_at_once(loads, is_shared=team != "1")
         nothing = self.scalar(identity(value.combine, value.dtype))
         totals = [self.declare(value.dtype.msl, nothing) for _ in loads]
         name = f"step{next(self._numbers)}"
@@ -233,6 +229,18 @@ class Method:
                 del pending[run.buffer, run.offset + lane]
         for (buffer, offset), text in pending.items():
             self.line(f"{self.kernel.pointer(buffer, writes=True)}[{self.index(offset)}] = {text};")
+
+
+def _terms_at_once(loads: Sequence[Load], is_shared: bool) -> int:
+    """A vector's worth, or all of a small window, whose neighbours then share their loads."""
+    value = loads[0].value
+    assert isinstance(value, Reduce)
+    if not is_shared and isinstance(value.extent, int) and len(loads) > 1:
+        is_small = 0 < value.extent <= MAX_UNROLLED_TERMS
+        return value.extent if is_small else lanes_for(value.extent, DType.float32)
+    read = (x for x in sc.loads_in([value.definition(loads[0].indices)]) if not x.value.inlined)
+    has_halves = any(load.dtype.size == 2 for load in read)
+    return lanes_for(value.extent, DType.float16 if has_halves else DType.float32)
 
 
 def _apply(function: str, operands: Sequence[str]) -> str:

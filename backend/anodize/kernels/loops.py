@@ -14,7 +14,7 @@ from anodize.ir.layout import stride
 from anodize.ir.scalar import Load, Scalar
 from anodize.ir.values import Loop, Reduce, Value, axes, reductions_in
 from anodize.kernels.devices import Device, per_device, power_of_two_above, power_of_two_below
-from anodize.kernels.emit import Method
+from anodize.kernels.emit import MAX_UNROLLED_TERMS, Method
 from anodize.kernels.launch import Kernel, Launch
 from anodize.kernels.vectors import lanes_for
 
@@ -95,7 +95,7 @@ def team_width(rows: Index, work: int) -> Index:
 def _lanes(loop: Loop, extent: Index, dtype: DType, copies: int = 1) -> int:
     """How many consecutive elements a thread takes, if it has `copies` of each in flight."""
     nodes = sum(1 for _ in sc.walk(loop.sample()))
-    return min(lanes_for(extent, dtype), power_of_two_below(MAX_UNROLLED_NODES // copies // nodes))
+    return min(lanes_for(extent, dtype), power_of_two_below(MAX_UNROLLED_NODES // max(copies * nodes, 1)))
 
 
 def _largest_loads(scalars: Sequence[Scalar]) -> list[Load]:
@@ -181,8 +181,8 @@ def _write_rows(method: Method, loop: Loop, macros: dict[str, Index], team: str)
     is_short = length == 1 and work < MAX_LONE_TERMS
     is_lone = ends_in_rows and ix.high(rows) >= MIN_LONE_ROWS and (is_across or is_short)
     macros[team] = 1 if is_lone else team_width(rows, work)
-    is_wide = is_lone and is_across and ix.high(rows) >= MIN_LARGE_ELEMENTS
-    row_lanes = _lanes(loop, rows, DType.float32, copies=4) if is_wide else 1
+    is_wide = is_lone and ix.high(rows) >= MIN_LARGE_ELEMENTS
+    row_lanes = _lanes(loop, rows, DType.float32, min(work, MAX_UNROLLED_TERMS)) if is_wide else 1
     lanes = 1 if is_lone else _lanes(loop, length, loop.dtype)
     row = ix.variable("row", rows // row_lanes) * row_lanes
     column = ix.variable("column", length // lanes) * lanes
@@ -196,7 +196,8 @@ def _write_rows(method: Method, loop: Loop, macros: dict[str, Index], team: str)
     for value, group in itertools.groupby(needed, key=lambda load: load.value):
         assert isinstance(value, Reduce)
         loads = list(group)
-        for load, total in zip(loads, method.reductions(loads, team, "member"), strict=True):
+        totals = method.reductions(loads) if is_lone else method.reductions(loads, team, "member")
+        for load, total in zip(loads, totals, strict=True):
             combine = f"reduce_team<{value.combine}, {team}>"
             method.line(f"{total} = {combine}({total}, scratch, thread_index);")
             method.bind(load, total)
