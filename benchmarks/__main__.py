@@ -55,7 +55,8 @@ def main() -> bool:
     """Whether anything failed."""
     options = _parser().parse_intermixed_args()
     command = options.command
-    files = options.results or [_BUILD / ("host.jsonl" if command == "host" else "results.jsonl")]
+    name = "host" if command == "host" else "smoke" if options.smoke else "results"
+    files = options.results or [_BUILD / f"{name}.jsonl"]
     is_whole = command == "all" and not (options.smoke or options.patterns or options.no_peers)
     if command == "list":
         print(*(c.name for c in catalog.select(options.patterns, options.smoke)), sep="\n")
