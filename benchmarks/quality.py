@@ -1,6 +1,6 @@
-"""The figures of docs/language-models.md: perplexity against size, and what an export costs.
+"""The figures of docs/quantization.md: perplexity against size, and what an export costs.
 
-python benchmarks/quality.py perplexity MODEL [--size MB]... [--plot FILE]
+python benchmarks/quality.py perplexity MODEL [--size MB]... [--bits N]... [--plot FILE]
 python benchmarks/quality.py cost MODEL [OPTIONS OF anodize export]
 python benchmarks/quality.py random-1b FOLDER
 """
@@ -51,6 +51,7 @@ class Point:
 def compare(
     name: str,
     size: Annotated[list[int] | None, typer.Option(help="Further budgets, in MB.")] = None,
+    bits: Annotated[list[int] | None, typer.Option(help="Stock widths; 4 to 6 if none.")] = None,
     licences: Path = Path("/usr/share/common-licenses"),
     plot: Path | None = None,
 ) -> None:
@@ -69,7 +70,9 @@ def compare(
     original = score(source.load_model(name))
     print(f"float32: {original.tolist()}")
     points = []
-    candidates = itertools.chain(stock_models(name), our_models(name, size or []))
+    candidates = itertools.chain(
+        stock_models(name, bits or [4, 5, 6]), our_models(name, size or [])
+    )
     for series, setting, model, stored in candidates:
         scores = score(model)
         ratio = float((scores / original).log().mean().exp())
@@ -86,21 +89,19 @@ Candidate = tuple[str, str, torch.nn.Module, float]
 
 def our_models(name: str, sizes: list[int]) -> Iterator[Candidate]:
     settings = [
-        ("Anodize", "default", Quantization()),
-        *(("Anodize", f"{size} MB", Quantization(size=size * 10**6)) for size in sizes),
-        ("Anodize, one width", "4 bits", Quantization(bits=4)),
-        ("Anodize, plain rounding", "4 bits", Quantization(bits=4, calibrated=False)),
+        ("default", Quantization()),
+        *((f"{size} MB", Quantization(size=size * 10**6)) for size in sizes),
     ]
-    for series, setting, quantization in settings:
+    for setting, quantization in settings:
         model = source.load_model(name)
         quantize(model, source.load_tokenizer(name), quantization)
-        yield series, setting, model, sum(each.nbytes for each in model.state_dict().values())
+        yield "Anodize", setting, model, sum(each.nbytes for each in model.state_dict().values())
 
 
-def stock_models(name: str) -> Iterator[Candidate]:
+def stock_models(name: str, widths: list[int]) -> Iterator[Candidate]:
     """Sized as the delegate stores them: float16 scales, and a tied weight once."""
     for method, options in STOCK.items():
-        for bits in (4, 5, 6):
+        for bits in widths:
             model = source.load_model(name, torch.float32)
             use_plain_linear(model)
             config = IntxWeightOnlyConfig(getattr(torch, f"int{bits}"), PerGroup(GROUP), **options)
@@ -131,7 +132,7 @@ def draw(name: str, points: list[Point], path: Path) -> None:
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def cost(context: typer.Context, name: str) -> None:
     """The time and peak memory of `anodize export`, beside those of only importing it."""
-    run("imports", "import anodize.llm; from anodize import AnodizePartitioner")
+    run("imports", "import anodize.llm")
     with tempfile.TemporaryDirectory() as folder:
         arguments = ["export", name, "-o", f"{folder}/model.pte", *context.args]
         run("export", "import anodize.cli; anodize.cli.main()", *arguments)
