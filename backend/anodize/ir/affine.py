@@ -94,8 +94,10 @@ class Dequantized(Map):
         """The code less its zero point."""
         code = self.codes.at(at)
         if zero_points := self.parameters.zero_points:
-            is_wide = self.codes.dtype.size > 2 and not zero_points.dtype.is_float
-            code = sc.convert(code, DType.int64 if is_wide else DType.float32)
+            if self.codes.dtype.size > 2 and not zero_points.dtype.is_float:
+                code = sc.convert(code, DType.int64)
+            elif self.largest_integer is None or not self.is_bounded:
+                code = sc.convert(code, DType.float32)
             code -= self.parameters.at(zero_points, at)
         return sc.convert(code, DType.float32)
 
