@@ -59,7 +59,7 @@ class Case:
 
     def tensors(self):
         pairs = zip(self.operands, self.transposed, strict=True)
-        stored = [x.mT.contiguous() if swapped else x for x, swapped in pairs]
+        stored = [x.mT.flatten().view(x.mT.shape) if swapped else x for x, swapped in pairs]
         return stored + [x for side in self.sides for x in (side.scale, side.zero)]
 
     def _operands(self, stored):
