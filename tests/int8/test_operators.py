@@ -29,11 +29,11 @@ def test_ties_round_to_even_and_large_values_saturate():
     def to_each_type(x):
         return [quantize(x, dtype=dtype) for dtype in (torch.int8, torch.uint8, torch.int32)]
 
-    x = torch.tensor([0.5, 1.5, 2.5, -2.5, 127.5, 3e9, torch.inf, -3e38])
+    x = torch.tensor([0.5, 1.5, 2.5, -2.5, 127.5, 3e9, torch.inf, -3e38, torch.nan])
     assert [result.tolist() for result in delegate(to_each_type, x)(x)] == [
-        [0, 2, 2, -2, 127, 127, 127, -128],
-        [0, 2, 2, 0, 128, 255, 255, 0],
-        [0, 2, 2, -2, 128, 2**31 - 1, 2**31 - 1, -(2**31)],
+        [0, 2, 2, -2, 127, 127, 127, -128, -128],
+        [0, 2, 2, 0, 128, 255, 255, 0, 0],
+        [0, 2, 2, -2, 128, 2**31 - 1, 2**31 - 1, -(2**31), -(2**31)],
     ]
 
 

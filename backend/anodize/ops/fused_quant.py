@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anodize.ir.dtypes import DType
+from anodize.ir.index import Index
 from anodize.lowering.tensors import torch_type
 from anodize.ops import registration
 from anodize.ops.arguments import TorchArguments
@@ -21,13 +22,13 @@ _PARAMETERS = "Tensor inp, Tensor other, " + ", ".join(
     f"SymInt {x}_quant_min, SymInt {x}_quant_max"
     for x in ("inp", "other", "out")
 )
-_TYPES = {dtype.scalar_type: torch_type(dtype) for dtype in DType}
+_TYPES: dict[Index, torch.dtype] = {dtype.scalar_type: torch_type(dtype) for dtype in DType}
 
 
 def _empty_result(*arguments: Any) -> Tensor:
     call = TorchArguments(BMM.family, arguments)
     inp: Tensor = arguments[0]
-    return inp.new_empty(result_shape(call), dtype=_TYPES[int(result_type(call))])
+    return inp.new_empty(result_shape(call), dtype=_TYPES[result_type(call)])
 
 
 def _on_cpu(inp: Tensor, other: Tensor, *arguments: Any) -> Tensor:
