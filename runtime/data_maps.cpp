@@ -4,6 +4,9 @@
 #include <executorch/runtime/executor/merged_data_map.h>
 #include <executorch/runtime/executor/pte_data_map.h>
 
+#include <string_view>
+#include <typeinfo>
+
 namespace anodize {
 namespace {
 
@@ -20,13 +23,20 @@ struct Unmerge {
 };
 template struct Unmerge<&MergedDataMap::second_, &MergedDataMap::first_>;
 
+// Apple's dynamic_cast compares the addresses of type records, and ExecuTorch's dylib exports none
+// for MergedDataMap. Names are the same in every library.
+template <typename Map>
+bool is(const executorch::runtime::NamedDataMap* map) {
+  return map && std::string_view(typeid(*map).name()) == typeid(Map).name();
+}
+
 }  // namespace
 
 DataMaps separate(const executorch::runtime::NamedDataMap* map) {
-  if (const auto* merged = dynamic_cast<const MergedDataMap*>(map)) {
-    return unmerge(*merged);
+  if (is<MergedDataMap>(map)) {
+    return unmerge(static_cast<const MergedDataMap&>(*map));
   }
-  return dynamic_cast<const PteDataMap*>(map) ? DataMaps{map, nullptr} : DataMaps{nullptr, map};
+  return is<PteDataMap>(map) ? DataMaps{map, nullptr} : DataMaps{nullptr, map};
 }
 
 }  // namespace anodize

@@ -1,5 +1,6 @@
 #include "device.h"
 
+#include <TargetConditionals.h>
 #include <anodize/anodize.h>
 #include <unistd.h>
 
@@ -10,13 +11,28 @@ constexpr size_t kPageBytes = 16 << 10;
 // Making a buffer maps its pages for the GPU, which is worth it only in place of a long copy.
 constexpr size_t kSmallestLoan = 64 << 10;
 
+MTL::Device* find_gpu() {
+  MTL::Device* gpu = MTLCreateSystemDefaultDevice();
+#if TARGET_OS_OSX
+  // macOS may give a command-line program or a daemon no default device, and list it all the same.
+  const auto all = NS::TransferPtr(gpu ? nullptr : MTLCopyAllDevices());
+  if (all && all->count() > 0) {
+    gpu = all->object<MTL::Device>(0)->retain();
+  }
+#endif
+  return gpu;
+}
+
 const Device* open_device() {
   AutoreleasePool pool;
   auto* device = new Device;
-  device->metal = MTL::CreateSystemDefaultDevice();
+  device->metal = find_gpu();
   if (device->metal) {
     device->name = device->metal->name()->utf8String();
     device->max_buffer_length = device->metal->maxBufferLength();
+    // The iOS Simulator, which reports an early family, crashes on memory that is not from mmap.
+    device->wraps_memory =
+        !TARGET_OS_SIMULATOR && device->metal->supportsFamily(MTL::GPUFamilyApple7);
   }
   return device;
 }
@@ -51,7 +67,8 @@ Error Buffer::reserve(uint64_t length, const char* name) {
 
 bool Buffer::wrap(std::span<const uint8_t> bytes) {
   const auto address = reinterpret_cast<uintptr_t>(bytes.data());
-  if (bytes.empty() || address % kPageBytes != 0 || bytes.size() % kPageBytes != 0) {
+  if (!Device::get().wraps_memory || bytes.empty() || address % kPageBytes != 0 ||
+      bytes.size() % kPageBytes != 0) {
     return false;
   }
   metal_ = NS::TransferPtr(Device::get().metal->newBuffer(bytes.data(), bytes.size(),
@@ -74,4 +91,21 @@ bool Loan::take(std::span<const uint8_t> bytes) {
 const char* anodize_device_name() {
   const auto& device = anodize::Device::get();
   return device.metal ? device.name.c_str() : nullptr;
+}
+
+AnodizeLimits anodize_device_limits() {
+  anodize::AutoreleasePool pool;
+  MTL::Device* gpu = anodize::Device::get().metal;
+  AnodizeLimits limits = {};
+  if (gpu) {
+    const auto next_family = [&] { return MTL::GPUFamilyApple1 + limits.apple_family; };
+    while (next_family() <= MTL::GPUFamilyApple9 &&
+           gpu->supportsFamily(static_cast<MTL::GPUFamily>(next_family()))) {
+      ++limits.apple_family;
+    }
+    limits.threads = gpu->maxThreadsPerThreadgroup().width;
+    limits.threadgroup_bytes = gpu->maxThreadgroupMemoryLength();
+    limits.buffer_bytes = gpu->maxBufferLength();
+  }
+  return limits;
 }

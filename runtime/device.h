@@ -1,11 +1,11 @@
 // The GPU, and memory that it shares with the host.
 #pragma once
 
-#include <Metal/Metal.hpp>
 #include <span>
 #include <string>
 
 #include "errors.h"
+#include "metal_cpp.h"
 
 namespace anodize {
 
@@ -25,6 +25,7 @@ struct Device {
   MTL::Device* metal = nullptr;  // null when the machine has no GPU
   std::string name;
   size_t max_buffer_length = 0;
+  bool wraps_memory = false;  // whether it is safe to ask for a buffer with no copy
 };
 
 class Buffer {

@@ -156,7 +156,7 @@ class Validator {
 
   Error check(const Chunk& chunk) { return short_name(*chunk.key()); }
 
-  Error check(const State& state) {
+  Error check(const schema::State& state) {
     TRY(short_name(*state.name()));
     if (state.initial_chunk() == -1) {
       return Error::Ok;

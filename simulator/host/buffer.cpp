@@ -44,6 +44,9 @@ Buffer* Buffer::wrap(Device& device, void* bytes, size_t length, size_t options,
       length % kApplePageBytes != 0) {
     return refuse("a no-copy buffer's address and length must be multiples of 16 KiB");
   }
+  if (device.settings.profile.crashes_on_wrap) {
+    return refuse("the iOS Simulator can crash on a no-copy buffer");
+  }
   if (deallocator != nullptr) {
     return refuse("a deallocator is not simulated");
   }

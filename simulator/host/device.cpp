@@ -175,3 +175,8 @@ OBJC_EXPORT Object* MTLCreateSystemDefaultDevice() {
     return nullptr;
   }
 }
+
+// There is no device but the default one.
+OBJC_EXPORT Object* MTLCopyAllDevices() {
+  return nullptr;
+}

@@ -14,7 +14,7 @@ constexpr Profile kProfiles[] = {
     {.name = "small-buffers", .max_buffer_length = 1 << 20},
     {.name = "ios-simulator",
      .reported_family = 2,
-     .wraps_memory = false,
+     .crashes_on_wrap = true,
      .thread_limit = 512,
      .max_buffer_length = 256 << 20,
      .max_constant_buffers = 14,

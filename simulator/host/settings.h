@@ -17,6 +17,7 @@ struct Profile {
   int reported_family = 7;  // MTLGPUFamilyApple<n>
   bool runs_simd_operations = true;
   bool wraps_memory = true;
+  bool crashes_on_wrap = false;
   unsigned thread_limit = 1024;
   size_t max_buffer_length = 1 << 30;
   long max_constant_buffers = kBufferSlots;

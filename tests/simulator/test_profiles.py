@@ -44,6 +44,13 @@ def test_no_copy_can_be_refused(open_device):
     assert open_device(profile="no-copy-refused").wrap(page, 16 << 10) is None
 
 
+def test_the_ios_simulator_must_not_be_asked_for_no_copy(open_device, capfd):
+    memory = np.zeros(32 << 10, np.uint8)
+    page = memory.ctypes.data + -memory.ctypes.data % (16 << 10)
+    assert open_device(profile="ios-simulator").wrap(page, 16 << 10) is None
+    assert "can crash on a no-copy buffer" in capfd.readouterr().err
+
+
 def test_buffers_can_be_limited_to_a_megabyte(open_device):
     device = open_device(profile="small-buffers")
     assert device.buffer(np.zeros(1 << 20, np.uint8)) is not None

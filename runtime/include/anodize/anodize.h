@@ -17,6 +17,15 @@ ANODIZE_EXPORT uint32_t anodize_register(void);
 // The name of the GPU, or NULL if there is none.
 ANODIZE_EXPORT const char* anodize_device_name(void);
 
+// What the GPU reports, or zeros if there is none.
+typedef struct {
+  uint64_t apple_family;  // the highest MTLGPUFamilyApple<n> that it supports, up to 9
+  uint64_t threads;       // in one threadgroup; a kernel may be allowed fewer
+  uint64_t threadgroup_bytes;
+  uint64_t buffer_bytes;
+} AnodizeLimits;
+ANODIZE_EXPORT AnodizeLimits anodize_device_limits(void);
+
 // Why the calling thread's latest load or call failed, or "" if it did not.
 ANODIZE_EXPORT const char* anodize_last_error(void);
 ANODIZE_EXPORT void anodize_clear_error(void);

@@ -102,12 +102,6 @@ extern "C" void* MTLCreateSystemDefaultDevice() {
   return &anything;
 }
 
-// metal-cpp refers to these from functions that the runtime never calls.
-extern "C" {
-void* MTLCopyAllDevices;
-void* MTLCopyAllDevicesWithObserver;
-void* MTLRemoveDeviceObserver;
-void* _NSConcreteStackBlock;
-void* _Block_object_assign;
-void* _Block_object_dispose;
+extern "C" void* MTLCopyAllDevices() {
+  return nullptr;
 }
