@@ -5,11 +5,12 @@ find_library(boost_context libboost_context.a REQUIRED)
 
 include_directories(.)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
+link_libraries($<BUILD_INTERFACE:Threads::Threads> ${CMAKE_DL_LIBS})
 
 file(GLOB host_sources CONFIGURE_DEPENDS host/*.cpp compiler/*.cpp)
 add_library(anodize_simulator SHARED ${host_sources})
-target_include_directories(anodize_simulator SYSTEM PUBLIC include)
+target_include_directories(anodize_simulator SYSTEM
+  PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_compile_options(anodize_simulator INTERFACE -fblocks)
 set_target_properties(anodize_simulator PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
@@ -23,12 +24,13 @@ add_executable(anodize_gpu_worker ${worker_sources})
 target_link_libraries(anodize_gpu_worker PRIVATE ${boost_context} seccomp m)
 target_compile_options(anodize_gpu_worker PRIVATE -O2 -fno-sanitize=all)
 target_link_options(anodize_gpu_worker PRIVATE -fno-sanitize=all
-                    "LINKER:--no-as-needed,--export-dynamic-symbol=anodize_*")
+                    "LINKER:--no-as-needed,--export-dynamic-symbol=anodize_*"
+                    "LINKER:--export-dynamic-symbol=__asan_*")
 
 # The library looks for the headers beside itself, in the build tree too.
 file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/msl" "${CMAKE_CURRENT_BINARY_DIR}/msl" SYMBOLIC)
 add_dependencies(anodize_simulator anodize_gpu_worker)
 
-install(TARGETS anodize_simulator anodize_gpu_worker anodize_msl_lint
-        LIBRARY DESTINATION "${ANODIZE_NATIVE_DIR}" RUNTIME DESTINATION "${ANODIZE_NATIVE_DIR}")
+install(TARGETS anodize_simulator EXPORT anodize DESTINATION "${ANODIZE_NATIVE_DIR}")
+install(TARGETS anodize_gpu_worker anodize_msl_lint DESTINATION "${ANODIZE_NATIVE_DIR}")
 install(DIRECTORY msl DESTINATION "${ANODIZE_NATIVE_DIR}")

@@ -35,6 +35,7 @@ struct StatusPage {
 struct Binding {
   Storage storage;
   uint64_t offset = 0;
+  uint64_t length = UINT64_MAX;  // of what the kernel may touch, if a test has said
 };
 
 struct Dispatch {

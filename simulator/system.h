@@ -61,6 +61,7 @@ class Mapping {
   ~Mapping() { munmap(data_, length_); }
 
   char* data() const { return static_cast<char*>(data_); }
+  size_t size() const { return length_; }
   void protect(size_t offset, size_t length, int protection) const {
     checked(mprotect(data() + offset, length, protection), "protect memory");
   }

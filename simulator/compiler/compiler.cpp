@@ -29,9 +29,13 @@ const Arguments kCpuFlags = {
     "-std=gnu++17", "-O2", "-fPIC", "-fno-plt", "-fstack-clash-protection",
     "-fconvergent-functions", "-fno-asynchronous-unwind-tables",
     "-mllvm", "-inline-threshold=1000"};
-// Checks that trap need no run-time library, so they work inside the confined worker.
-const Arguments kSanitizerFlags = {"-fsanitize=undefined,local-bounds", "-fno-sanitize=function",
-                                   "-fsanitize-trap=all"};
+// No run-time library could work inside the confined worker. So UBSan's checks trap, and ASan makes
+// a call for each access, which worker/bounds.cpp answers.
+const Arguments kSanitizerFlags = {
+    "-fsanitize=undefined,local-bounds,kernel-address", "-fno-sanitize=function",
+    "-fsanitize-trap=undefined,local-bounds", "-O1",
+    "-mllvm", "-asan-instrumentation-with-call-threshold=0", "-mllvm", "-asan-stack=0",
+    "-mllvm", "-asan-globals=0", "-mllvm", "-asan-kernel-mem-intrinsic-prefix"};
 // Apple's compiler inlines everything, and unrolls far more than LLVM does by default.
 const Arguments kPtxFlags = {
     "--target=nvptx64-nvidia-cuda", "-march=sm_80", "--cuda-feature=+ptx80", "-std=gnu++17", "-O3",
@@ -223,7 +227,8 @@ CompiledKernel Source::compile(const Kernel& kernel, const Constants& constants)
   Arguments checks = settings_.sanitize ? kSanitizerFlags : Arguments();
   Arguments flags = with_common_flags(is_cpu ? kThisCpu + kCpuFlags + checks : kPtxFlags);
   // A CPU keeps matrices in memory, so unrolling their loops would only triple the time to compile.
-  bool keep_pragmas = !is_cpu || !mentions("simdgroup_multiply_accumulate");
+  // So would unrolling a sanitizer's checks.
+  bool keep_pragmas = !is_cpu || !(settings_.sanitize || mentions("simdgroup_multiply_accumulate"));
   std::string cpp = rewrite_as_cpp(tokens_, kernels_, kernel, constants, keep_pragmas);
   std::string key = cache_key(flags + Arguments{cpp, is_cpu ? cpu_features() : ""});
   std::string code = cache_.get(key, [&] {

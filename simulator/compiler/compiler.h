@@ -13,7 +13,7 @@ struct CompilerSettings {
   Target target = Target::Cpu;
   std::filesystem::path cache;
   bool lint = true;
-  bool sanitize = false;  // on the CPU, undefined behaviour traps
+  bool sanitize = false;  // on the CPU, with UBSan and ASan
   int cpu_seconds = 0;    // for each run of a tool
 };
 
@@ -42,6 +42,7 @@ class Source {
 
   const Kernel* find(std::string_view name) const;
   bool mentions(std::string_view word) const { return tokens_.contains(0, tokens_.size(), word); }
+  const Tokens& tokens() const { return tokens_; }
   CompiledKernel compile(const Kernel& kernel, const Constants& constants) const;
 
  private:

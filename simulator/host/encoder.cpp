@@ -1,5 +1,9 @@
 #include "host/encoder.h"
 
+#include <anodize_simulator.h>
+
+#include <cstring>
+
 namespace anodize::simulator {
 namespace {
 
@@ -122,6 +126,20 @@ bool Encoder::check_argument(const BufferArgument& argument) {
                  " is writable and aliases another argument, which the compiler assumes none does");
 }
 
+// By slot. See kAnodizeSimulatorLengthsMark.
+std::vector<uint32_t> Encoder::declared_lengths() const {
+  const std::vector<BufferArgument>& arguments = pipeline_->kernel.buffers;
+  size_t count = arguments.empty() ? 0 : arguments.back().slot;
+  const Slot& last = slots_[count];
+  std::vector<uint32_t> words(count + 1);
+  size_t bytes = words.size() * sizeof(uint32_t);
+  if (!last.buffer && last.length >= bytes) {
+    std::memcpy(words.data(), &commands_->work.bytes[last.offset + last.length - bytes], bytes);
+  }
+  words.resize(words.back() == kAnodizeSimulatorLengthsMark ? count : 0);
+  return words;
+}
+
 void Encoder::dispatch(Size threadgroups, Size threads) {
   if (!is_open() || !commands_->require(pipeline_, "a dispatch has no pipeline") ||
       !check_grid(threadgroups, threads)) {
@@ -139,11 +157,18 @@ void Encoder::dispatch(Size threadgroups, Size threads) {
       .follows_barrier = std::exchange(follows_barrier_, !is_concurrent_),
   });
   commands_->use(pipeline_, label.empty() ? pipeline_->name : pipeline_->name + " (" + label + ")");
+  std::vector<uint32_t> lengths;
+  if (commands_->device->settings.compiler.sanitize) {
+    lengths = declared_lengths();
+  }
   for (const BufferArgument& argument : arguments) {
     Binding& binding = work.bindings.emplace_back();
     const Slot& slot = slots_[argument.slot];
     if (argument.is_used && check_argument(argument)) {
       binding.offset = slot.offset;
+      if (size_t(argument.slot) < lengths.size()) {
+        binding.length = lengths[argument.slot];
+      }
       if (slot.buffer) {
         binding.storage = slot.buffer->storage;
         commands_->use(slot.buffer, argument.is_written);

@@ -30,6 +30,7 @@ class Encoder : public Object {
   void dispatch(Size threadgroups, Size threads);
   bool check_grid(Size threadgroups, Size threads);
   bool check_argument(const BufferArgument& argument);
+  std::vector<uint32_t> declared_lengths() const;
   void end();
 
   Ref<CommandBuffer> commands_;

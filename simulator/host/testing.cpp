@@ -2,6 +2,7 @@
 
 #include <anodize_simulator.h>
 
+#include "compiler/portability.h"
 #include "counters.h"
 #include "host/settings.h"
 
@@ -64,6 +65,7 @@ const char* anodize_simulator_lint(const char* source) {
     CompilerSettings settings = read_settings().compiler;
     settings.lint = true;
     Source checked(settings, source, kLanguageVersion, /*fast_math=*/false);
+    lint_portability(checked.tokens());
   } catch (const std::exception& error) {
     message = error.what();
   }

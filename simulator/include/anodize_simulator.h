@@ -19,7 +19,13 @@ void anodize_simulator_fail_allocation(long nth);
 // While revoked, every command buffer is refused, as iOS does to an app in the background.
 void anodize_simulator_revoke(bool revoked);
 
-// Compiles nothing but the lint. Returns its message, valid until this thread's next call, or "".
+// Metal is not told how much of a buffer a kernel may touch, but a test can tell the simulator. It
+// ends a dispatch's setBytes argument, which is in slot n, with the lengths in bytes of slots 0 to
+// n - 1 and then this number, all as 32-bit integers. Sanitized kernels are held to those lengths.
+enum { kAnodizeSimulatorLengthsMark = 0x4c454e53 };
+
+// Runs the lint, with the rules for portability that a library is not held to. Returns its message,
+// valid until this thread's next call, or "".
 const char* anodize_simulator_lint(const char* source);
 }
 #pragma GCC visibility pop

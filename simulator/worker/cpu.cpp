@@ -12,6 +12,7 @@
 #include <pmmintrin.h>
 #endif
 
+#include "worker/bounds.h"
 #include "worker/executor.h"
 #include "worker/threadgroup.h"
 
@@ -26,6 +27,7 @@ constexpr size_t kGuardBytes = 1 << 20;
 struct Task {
   const Image* kernel;
   AnodizeThreadgroup threadgroup;
+  std::span<const Bounds> bounds;
   uint64_t first;
   uint64_t end;
   uint32_t dispatch;
@@ -34,6 +36,7 @@ struct Task {
 
 struct Job {
   std::vector<void*> addresses;
+  std::vector<Bounds> bounds;  // empty ones for the arguments whose lengths are not known
   std::vector<Task> tasks;
   alignas(64) std::atomic<size_t> taken = 0;
   std::atomic<size_t> done = 0;
@@ -50,6 +53,7 @@ void flush_subnormals() {
 
 void run_task(const Task& task) {
   status_page().running_dispatch.store(task.dispatch, std::memory_order_relaxed);
+  set_bounds(task.bounds);
   AnodizeThreadgroup at = task.threadgroup;
   for (uint64_t index = task.first; index < task.end; ++index) {
     at.position[0] = index % at.threadgroups[0];
@@ -92,6 +96,8 @@ class GuardedBuffer {
                  MAP_SHARED | MAP_FIXED, kHeapDescriptor, storage.position),
             "map a buffer");
   }
+
+  std::span<const char> with_guards() const { return {region_.data(), region_.size()}; }
 
  private:
   Mapping region_;
@@ -142,16 +148,16 @@ class CpuExecutor : public Executor {
   std::shared_ptr<Job> plan(const Request& request) {
     auto job = std::make_shared<Job>();
     std::ranges::copy(request.bytes, inline_bytes(request.bytes.size()));
-    for (const auto& [storage, offset] : request.bindings) {
-      char* bytes = storage.length == 0
-                        ? inline_bytes(request.bytes.size())
-                        : buffers_.try_emplace(storage.position, storage).first->second.bytes;
-      job->addresses.push_back(bytes + offset);
+    for (const Dispatch& dispatch : request.dispatches) {
+      for (size_t slot = 0; slot < dispatch.binding_count; ++slot) {
+        bind(request, request.bindings[dispatch.first_binding + slot], slot, *job);
+      }
     }
     for (uint32_t index = 0; index < request.dispatches.size(); ++index) {
       const Dispatch& dispatch = request.dispatches[index];
       Task task{.kernel = &kernels_.at(dispatch.kernel),
                 .threadgroup = {.buffers = job->addresses.data() + dispatch.first_binding},
+                .bounds = {job->bounds.data() + dispatch.first_binding, dispatch.binding_count},
                 .dispatch = index,
                 .earlier_tasks = job->tasks.size()};
       std::ranges::copy(dispatch.threadgroups, task.threadgroup.threadgroups);
@@ -166,6 +172,22 @@ class CpuExecutor : public Executor {
       }
     }
     return job;
+  }
+
+  void bind(const Request& request, const Binding& binding, size_t slot, Job& job) {
+    const auto& [storage, offset, length] = binding;
+    Bounds& bounds = job.bounds.emplace_back();
+    if (storage.length == 0) {
+      job.addresses.push_back(inline_bytes(request.bytes.size()) + offset);
+      return;
+    }
+    bool is_bounded = length != UINT64_MAX;
+    const GuardedBuffer& buffer =
+        buffers_[storage.position].try_emplace(is_bounded ? slot : 0, storage).first->second;
+    job.addresses.push_back(buffer.bytes + offset);
+    if (is_bounded) {
+      bounds = {slot, buffer.with_guards(), {buffer.bytes + offset, length}};
+    }
   }
 
   // Room for what setBytes gave, aligned for any type.
@@ -198,7 +220,7 @@ class CpuExecutor : public Executor {
 
   int cores_;
   std::map<uint64_t, Image> kernels_;
-  std::map<uint64_t, GuardedBuffer> buffers_;
+  std::map<uint64_t, std::map<size_t, GuardedBuffer>> buffers_;  // by position, then by slot
   std::vector<Block> inline_blocks_;
 
   std::mutex mutex_;

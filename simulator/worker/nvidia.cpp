@@ -196,7 +196,7 @@ class NvidiaExecutor : public Executor {
       throw std::runtime_error("an NVIDIA GPU allows 65535 threadgroups along y and along z");
     }
     Launch launch{modules_.at(dispatch.kernel).function, dispatch, {}};
-    for (const auto& [storage, offset] :
+    for (const auto& [storage, offset, length] :
          std::span(request.bindings).subspan(dispatch.first_binding, dispatch.binding_count)) {
       Address base = storage.length == 0 ? inline_bytes_->address : address_of(storage);
       launch.addresses.push_back(base + offset);

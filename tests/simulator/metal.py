@@ -30,6 +30,10 @@ class MetalError(Exception):
 
 @functools.cache
 def simulator():
+    if sys.platform != "linux":
+        import pytest
+
+        pytest.skip("needs the simulator")
     library = ctypes.CDLL(str(NATIVE / "libanodize_simulator.so"))
     for name in ["sel_registerName", "objc_lookUpClass", "objc_msg_lookup"]:
         getattr(library, name).restype = c_void_p

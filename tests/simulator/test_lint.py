@@ -1,4 +1,4 @@
-"""Each planted mistake is one that Apple's compiler refuses, and each repair one that it takes."""
+"""Each planted mistake is one that Metal refuses, and each repair one that it takes."""
 
 import subprocess
 
@@ -58,6 +58,12 @@ IN_A_KERNEL = {
         "tile",
         "no matching function",
     ),
+    "a lane's elements as a pair": (
+        "simdgroup_float8x8 m; float2 v = m.thread_elements(){};",
+        "",
+        "[0]",
+        "not a vector of two",
+    ),
     "function that Metal lacks": ("x = {}(x);", "erf", "tanh", "undeclared"),
 }
 
@@ -87,10 +93,23 @@ OUTSIDE_A_KERNEL = {
     "method on a threadgroup object": (
         "struct S {{ int n; int get() const {} {{ return n; }} }};"
         "int f(threadgroup S& s) {{ return s.get(); }}",
-        "",
+        "thread",
         "threadgroup",
         "object parameter",
     ),
+    "method with no address space": (
+        "struct S {{ int n; inline __attribute__((const)) int get() const {} {{ return n; }} }};",
+        "",
+        "thread",
+        "a method needs an address space",
+    ),
+    "recursion": (
+        "int g(int n); int f(int n) {{ return g(n); }} int g(int n) {{ return {}(n - 1); }}",
+        "f",
+        "abs",
+        "is recursive",
+    ),
+    "name of a type in metal::": ("constant float {} = 1;", "bias", "shift", "clashes"),
     "missing return": ("int f(int n) {{ if (n) {{ return 1; }} {} }}", "", "return 0;", "return"),
     "slot 31": ("kernel void k(device int* a [[buffer({})]]) {{}}", "31", "30", "31 buffer slots"),
     "slot used twice": (
@@ -117,8 +136,8 @@ def test_structs_are_copied_between_address_spaces_and_methods_pass_on_their_mem
     before = """struct Pair { float values[2]; };
     float first(thread const float* values) { return values[0]; }
     struct Reader {
-      Reader(float x) : own{x, x} {}
-      float get() const { return first(own); }
+      Reader(float x) thread : own{x, x} {}
+      float get() const thread { return first(own); }
       float own[2];
     };
     float read(thread const Reader& reader) { return reader.get(); }"""
@@ -135,6 +154,12 @@ def test_a_conditional_chooses_between_vectors_in_any_address_space():
       bfloat chosen = x > 0 ? *(threadgroup bfloat*)tile : bfloat(0);
       x > 0 ? nothing() : nothing();"""
     assert lint(source(body, "void nothing() {}")) == ""
+
+
+def test_a_library_is_not_held_to_the_rules_for_portability(device):
+    text = "struct S { int get() { return 1; } }; kernel void main0() { S().get(); }"
+    assert "address space" in lint(PRELUDE + text)
+    assert device.pipeline(text) is not None
 
 
 def test_every_library_is_linted_and_the_message_gives_the_line(device):
