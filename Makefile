@@ -11,32 +11,52 @@ export PYTHONPATH := $(CURDIR)/backend
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 FORMATTED = $(shell find runtime simulator metal tests benchmarks -type f \
 	\( -name '*.cpp' -o -name '*.h' -o -name '*.metal' \) 2>/dev/null)
+SANITIZED ?= tests/apple/test_selftest.py tests/compiler tests/int8 tests/operators tests/ops
 
 ifeq ($(VENV),.venv)
 SETUP := .venv/.ready
 endif
 
-# g++ brings the C++ library and the linker. clang-19 is for the tests that need sanitizers.
+# g++ brings the C++ library and the linker. clang-19 is for the tests that need sanitizers, and the
+# rest of LLVM for `make apple`.
 DEBIAN_PACKAGES := g++ python3-venv flatbuffers-compiler libflatbuffers-dev libxxhash-dev \
-	libseccomp-dev libboost-context-dev clang-19 libclang-rt-19-dev
+	libseccomp-dev libboost-context-dev clang-19 libclang-rt-19-dev lld-19 llvm-19
 HOMEBREW_PACKAGES := flatbuffers xxhash
-INSTALL := $(BIN)/uv pip install --python $(BIN)/python --requirements pyproject.toml
+INSTALL := $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -r pyproject.toml
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-all operator-suite lint bench bench-smoke clean
+.PHONY: build apple demo test test-all test-sanitized operator-suite lint bench bench-smoke clean
 
 build: $(SETUP)
 	@$(BIN)/cmake -DPython_EXECUTABLE=$(BIN)/python -P cmake/BuildInPlace.cmake
+
+# On a Mac this is what an app links. On Linux it shows that the same presets compile and link.
+apple: $(SETUP)
+	for preset in macos ios ios-simulator; do \
+		$(BIN)/cmake --preset $$preset --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python && \
+		$(BIN)/cmake --build --preset $$preset -- --quiet || exit; \
+	done
+	$(BIN)/python .ci/check_dylib.py build/apple/macos/lib/libanodize.dylib
+ifeq ($(SYSTEM),Darwin)
+	swift/make_xcframework.sh
+endif
 
 demo: build
 	$(BIN)/anodize export HuggingFaceTB/SmolLM2-135M-Instruct -o build/smollm2.pte --bits 4
 	$(BIN)/anodize generate build/smollm2.pte "What is the capital of France?"
 
-test: lint
+test: lint apple
 	$(PYTEST) -m "not slow"
 
-test-all: lint
+test-all: lint apple
 	$(PYTEST)
+ifneq ($(SYSTEM),Darwin)
+	$(MAKE) test-sanitized
+endif
+
+# Every test that runs our kernels, with the simulator's ASan and UBSan and exact binding bounds.
+test-sanitized: build
+	ANODIZE_SIMULATOR_SANITIZE=on $(PYTEST) -p tests.apple.exact_bounds -m "not slow" $(SANITIZED)
 
 operator-suite: build
 	$(PYTEST) -p tests.operators.executorch_suite -q --disable-warnings
@@ -58,7 +78,7 @@ bench-smoke: build
 	$(BIN)/python -m benchmarks --smoke
 
 clean:
-	rm -rf build backend/anodize/_native backend/anodize/payload/schema.py
+	rm -rf build swift/*.xcframework backend/anodize/_native backend/anodize/payload/schema.py
 
 # A path file stands in for an editable install, whose import hook would override PYTHONPATH, so
 # that git worktrees can share one environment.

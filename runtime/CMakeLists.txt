@@ -17,23 +17,23 @@ target_compile_options(anodize_objects PRIVATE -fno-exceptions -ffunction-sectio
 set_target_properties(anodize_objects PROPERTIES CXX_VISIBILITY_PRESET hidden
                                                  VISIBILITY_INLINES_HIDDEN ON)
 
-add_library(anodize SHARED)
-target_include_directories(anodize PUBLIC include)
-target_link_libraries(anodize PUBLIC executorch::runtime PRIVATE anodize_objects)
-# Hidden visibility still lets out the standard library's templates.
-if(APPLE)
-  target_link_options(anodize PRIVATE "LINKER:-dead_strip,-exported_symbol,_anodize_*")
-else()
-  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: anodize_*; local: *; };\n")
-  target_link_options(anodize PRIVATE
-    "LINKER:--gc-sections,--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map")
+# Each includes a header in a way that the other files cannot share.
+set_source_files_properties(data_maps.cpp metal_cpp.cpp runner/noise.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+include(libraries.cmake)
+if(IOS)
+  return()
 endif()
 
 file(GLOB runner_sources CONFIGURE_DEPENDS runner/*.cpp)
 add_executable(anodize_runner ${runner_sources})
 target_link_libraries(anodize_runner PRIVATE anodize anodize_schema executorch::kernels_optimized)
 target_compile_options(anodize_runner PRIVATE -Wall -Wextra)
-if(NOT APPLE)
+if(apple_on_linux)
+  # The stand-in SDK lists only as much of libc++ as the library needs.
+  target_link_options(anodize_runner PRIVATE "LINKER:-undefined,dynamic_lookup")
+elseif(NOT APPLE)
   # Nothing refers to ExecuTorch's kernels: they register themselves when loaded.
   target_link_options(anodize_runner PRIVATE "LINKER:--no-as-needed")
 endif()
@@ -49,5 +49,4 @@ else()
 endif()
 set_property(TARGET anodize anodize_runner APPEND PROPERTY INSTALL_RPATH
              "${origin}/${executorch_libraries}")
-install(TARGETS anodize anodize_runner LIBRARY DESTINATION "${ANODIZE_NATIVE_DIR}"
-                                       RUNTIME DESTINATION "${ANODIZE_NATIVE_DIR}")
+install(TARGETS anodize_runner DESTINATION "${ANODIZE_NATIVE_DIR}")

@@ -1,0 +1,1 @@
+../../../../runtime/include/anodize/anodize.h
