@@ -168,6 +168,15 @@ def explain(
         show(explanation)
 
 
+@app.command()
+def selftest() -> None:
+    """Check every family of kernels on this machine's GPU. The report is for pasting into a bug."""
+    from anodize.selftest import run
+
+    if not run():
+        raise typer.Exit(1)
+
+
 def main() -> None:
     # Importing torchao and ExecuTorch gives notices that a user can do nothing about.
     warnings.filterwarnings("ignore", "This API is experimental")

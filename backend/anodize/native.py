@@ -23,6 +23,27 @@ class DelegateError(RuntimeError):
     """The delegate refused a load or a call, or the GPU failed. The message names the cause."""
 
 
+class Limits(ctypes.Structure):
+    """AnodizeLimits of `anodize.h`."""
+
+    _fields_ = (
+        ("apple_family", ctypes.c_uint64),
+        ("threads", ctypes.c_uint64),
+        ("threadgroup_bytes", ctypes.c_uint64),
+        ("buffer_bytes", ctypes.c_uint64),
+    )
+
+
+class _Totals(ctypes.Structure):
+    _fields_ = (
+        ("host_seconds", ctypes.c_double),
+        ("encode_seconds", ctypes.c_double),
+        ("gpu_seconds", ctypes.c_double),
+        ("dispatches", ctypes.c_uint64),
+        ("command_buffers", ctypes.c_uint64),
+    )
+
+
 @functools.cache
 def load() -> ctypes.CDLL:
     """Registers the backend with ExecuTorch's Python runtime, once."""
@@ -33,6 +54,8 @@ def load() -> ctypes.CDLL:
         raise ImportError(f"{_LIBRARY} is missing: run `make build` in the checkout")
     library = ctypes.CDLL(str(_LIBRARY))
     library.anodize_device_name.restype = ctypes.c_char_p
+    library.anodize_device_limits.restype = Limits
+    library.anodize_totals.restype = _Totals
     library.anodize_last_error.restype = ctypes.c_char_p
     if code := library.anodize_register():
         raise ImportError(f"ExecuTorch refused to register {BACKEND_ID} (error {code:#x})")
@@ -43,6 +66,15 @@ def device_name() -> str | None:
     """The GPU that models run on, or None if the machine has none."""
     name = load().anodize_device_name()
     return None if name is None else name.decode()
+
+
+def device_limits() -> Limits:
+    return load().anodize_device_limits()
+
+
+def gpu_seconds() -> float:
+    """A running total for this thread's calls, by the GPU's clock."""
+    return load().anodize_totals().gpu_seconds
 
 
 def last_error() -> str:

@@ -1,0 +1,149 @@
+"""Small models that between them reach every family of kernels, each with a float64 reference."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # defines quantized_decomposed
+import torch.nn.functional as F
+import torchao.quantization  # noqa: F401  (defines torchao's operators)
+from torch import Tensor
+
+_GROUP = 32
+
+
+@dataclass
+class Case:
+    name: str
+    function: Callable[..., Any]  # of the inputs, then the weights
+    inputs: tuple[Tensor, ...]
+    weights: tuple[Tensor, ...] = ()
+    reference: Callable[..., Any] | None = None  # if `function` does not work in float64
+    route: str = "delegate"  # or "out variant", or "MPS"
+    dynamic: dict[int, Any] = field(default_factory=dict)  # dimensions of the first input
+
+    def expected(self) -> Any:
+        tensors = (x.double() if x.is_floating_point() else x for x in self.inputs + self.weights)
+        return (self.reference or self.function)(*tensors)
+
+
+def _random(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape).to(dtype)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _per_element(per_group: Tensor) -> Tensor:
+    return per_group.repeat_interleave(_GROUP, 1)
+
+
+def low_bit_linear(bits: int, dtype: torch.dtype, rows: int, normalizes: bool = False) -> Case:
+    depth, columns, half = 352, 70, 2 ** (bits - 1)
+
+    def linear(x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(F.rms_norm(x, [depth], eps=1e-5) if normalizes else x, weight)
+
+    def quantized(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        arguments = (codes, [1, _GROUP], scales, zeros, torch.int8, -half, half - 1)
+        return linear(x, torch.ops.torchao.dequantize_affine(*arguments, output_dtype=dtype))
+
+    def reference(x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        return linear(x, (codes.double() - _per_element(zeros)) * _per_element(scales))
+
+    codes = torch.randint(-half, half, (columns, depth), dtype=torch.int8)
+    zeros = torch.randint(-half, half, (columns, depth // _GROUP), dtype=torch.int8)
+    scales = ((torch.rand(zeros.shape) + 0.5) / half).to(dtype)
+    name = f"{'norm + ' * normalizes}{bits}-bit linear, {_name(dtype)}, M = {rows}"
+    return Case(name, quantized, (_random(dtype, rows, depth),), (codes, scales, zeros), reference)
+
+
+def linear(dtype: torch.dtype, rows: int) -> Case:
+    weights = (_random(dtype, 70, 100), _random(dtype, 70))
+    name = f"linear, {_name(dtype)}, M = {rows}"
+    return Case(name, F.linear, (_random(dtype, rows, 100),), weights)
+
+
+def integer_product(depth: int, rows: int) -> Case:
+    """A long depth needs sums in integers."""
+
+    def quantized(*operands: Tensor) -> Tensor:
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor
+        left, right = (dequantize(x, 0.5, 3, -128, 127, torch.int8) for x in operands)
+        return torch.bmm(left, right)
+
+    def reference(left: Tensor, right: Tensor) -> Tensor:
+        return (left.double() - 3) @ (right.double() - 3) / 4
+
+    shapes = ((2, rows, depth), (2, depth, 21))
+    inputs = tuple(torch.randint(-128, 128, shape, dtype=torch.int8) for shape in shapes)
+    return Case(f"int8 product, M = {rows}", quantized, inputs, reference=reference)
+
+
+def attention(dtype: torch.dtype, queries: int, keys: int, heads: int = 4, size: int = 64) -> Case:
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        last = keys - query.shape[2] + torch.arange(query.shape[2])
+        mask = torch.arange(keys) <= last[:, None]
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    shapes = ((heads, queries), (heads // 2, keys), (heads // 2, keys))
+    inputs = tuple(_random(dtype, 1, *shape, size) for shape in shapes)
+    return Case(f"attention, {_name(dtype)}, {queries} x {keys}", attend, inputs)
+
+
+def functions(dtype: torch.dtype) -> Case:
+    def each(x: Tensor) -> list[Tensor]:
+        unary = [F.gelu, F.silu, torch.tanh, torch.sin, torch.expm1, torch.round]
+        return [*(f(x * 8) for f in unary[:4]), *(f(x) for f in unary[4:]), x.abs() ** x, x % 0.5]
+
+    return Case(f"functions, {_name(dtype)}", each, (_random(dtype, 3, 40),))
+
+
+def reductions(dtype: torch.dtype) -> Case:
+    def each(x: Tensor, positions: Tensor) -> list[Tensor]:
+        integers = (positions * 2**33).sum(1) // 7
+        return [x.softmax(1), F.layer_norm(x, [3000]), x.amax(1), x.gather(1, positions), integers]
+
+    inputs = (_random(dtype, 2, 3000), torch.randint(3000, (2, 600)))
+    return Case(f"reductions and indexing, {_name(dtype)}", each, inputs)
+
+
+def scans(dtype: torch.dtype) -> Case:
+    def each(x: Tensor, positions: Tensor) -> list[Tensor]:
+        counts = torch.zeros_like(positions).scatter_add(1, positions, positions * 2**30)
+        return [x.cumsum(1), positions.cumsum(1), x.T.contiguous(), x[:, :9].sort(1)[0], counts]
+
+    inputs = (_random(dtype, 40, 600), torch.randint(7, (2, 600)))
+    return Case(f"scans, scatters and sorting, {_name(dtype)}", each, inputs)
+
+
+def torchao_operator(route: str) -> Case:
+    def operator(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+        return torch.ops.torchao._linear_fp_act_4bit_weight(x, packed, _GROUP, scales, offsets)
+
+    def reference(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+        codes = torch.stack([packed % 16, packed // 16], -1).flatten(1)
+        return x @ (codes * _per_element(scales) + _per_element(offsets)).T
+
+    packed = torch.randint(256, (12, 32), dtype=torch.uint8)
+    inputs = (_random(torch.half, 1, 64), packed, *_random(torch.half, 2, 12, 2))
+    return Case(f"torchao's 4-bit linear, {route}", operator, inputs, (), reference, route)
+
+
+def cases() -> Iterator[Case]:
+    yield functions(torch.float32)
+    yield reductions(torch.bfloat16)
+    yield scans(torch.float16)
+    yield low_bit_linear(4, torch.float16, 1, normalizes=True)
+    yield low_bit_linear(3, torch.bfloat16, 3)
+    yield low_bit_linear(4, torch.float16, 13)
+    yield low_bit_linear(5, torch.bfloat16, 70)
+    yield linear(torch.float32, 70)
+    yield integer_product(1100, 40)
+    yield attention(torch.float32, 1, 700)
+    yield attention(torch.float16, 40, 50)
+    yield torchao_operator("out variant")
+    if torch.backends.mps.is_available():
+        yield torchao_operator("MPS")

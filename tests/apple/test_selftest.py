@@ -1,0 +1,88 @@
+"""`anodize selftest` covers every kernel, and says what is wrong."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from anodize import cli, native, selftest, selftest_cases
+from anodize.kernels import launch
+from tests.apple import variants
+from tests.runtime.commands import ROOT
+from tests.simulator.metal import lint
+from tests.support import Loaded, assert_matches
+
+FAMILIES = {path.stem for path in ROOT.glob("metal/*.metal") if " void run(" in path.read_text()}
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    monkeypatch.setattr(selftest, "_COPIED_BYTES", 1 << 20)
+    files = []
+    export = selftest.export
+    monkeypatch.setattr(selftest, "export", lambda case: files.append(export(case)) or files[-1])
+    return files
+
+
+def families_in(sources):
+    return {re.search(r"void anodize_(\w+)\(", source)[1] for source in sources}
+
+
+def test_it_passes_here_and_reaches_every_family(exports):
+    result = CliRunner().invoke(cli.app, ["selftest"])
+    assert result.exit_code == 0, result.output
+    assert native.device_name() in result.output
+    assert re.search(r"Limits: +\d+ threads and \d+ KiB", result.output)
+    assert re.search(r"bandwidth +ok", result.output)
+    sources = [source for pte in exports for source in variants.sources(pte)]
+    assert families_in(sources) == FAMILIES
+    if sys.platform == "linux":
+        assert [message for message in map(lint, sources) if message] == []
+
+
+def test_a_wrong_answer_and_a_compiler_message_are_reported(monkeypatch, capsys):
+    def cases():
+        yield replace(selftest_cases.functions(torch.float32), function=torch.neg, reference=abs)
+        yield replace(selftest_cases.functions(torch.float32), function=torch.log, reference=abs)
+        with monkeypatch.context() as patch:
+            patch.setattr(launch, "library", lambda name: ("constant int planted = mistake;",))
+            yield selftest_cases.linear(torch.float32, 1)
+
+    monkeypatch.setattr(selftest, "_COPIED_BYTES", 1024)
+    assert not selftest.run(cases())
+    report = capsys.readouterr().out
+    assert re.search(r"FAILED result 0 has error 1\.\de\+00", report)
+    assert "FAILED result 0 has error nan" in report
+    assert re.search(r"FAILED the kernel anodize_matvec does not compile on .*error", report, re.S)
+    assert report.endswith("1 of 4 passed\n")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the simulator")
+def test_a_machine_with_no_gpu_is_a_failure():
+    result = subprocess.run(
+        [sys.executable, "-c", "from anodize.cli import main; main()", "selftest"],
+        env=os.environ | {"ANODIZE_SIMULATOR_PROFILE": "no-device"},
+        cwd=ROOT / "backend",
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 1
+    assert "no Metal device" in result.stdout
+
+
+@pytest.mark.slow
+def test_every_variant_matches_its_reference_and_passes_the_lint():
+    for case in variants.all_cases():
+        pte = selftest.export(case)
+        loaded = Loaded(pte)
+        for call in variants.calls(case):
+            assert_matches(loaded(*call.inputs), call.expected())
+        if sys.platform == "linux":
+            assert [message for message in map(lint, variants.sources(pte)) if message] == []
