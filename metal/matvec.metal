@@ -47,13 +47,13 @@ struct Matvec {
       bundles[c].set(weights + c * width);
     }
     UNROLL for (int run = 0; run < Chunk::slices / Chunk::run_slices; ++run) {
-      // Starting from a zero that depends on the scale and offset makes the compiler load them with
-      // the codes. Left until they are used, they cost a second trip to memory.
+      // A small matrix, which gets the narrowest tile, is bound by latency. A zero that depends on
+      // the scale and offset makes the compiler load them with the codes, in one trip to memory.
       Floats products[Rows][Columns / width];
       UNROLL for (int i = 0; i < Rows * Columns; ++i) {
         const int c = i % Columns;
         const float zero = 0.0f * weights[c].scale(run) * weights[c].offset(run);
-        products[i / Columns][c / width][c % width] = zero;
+        products[i / Columns][c / width][c % width] = Columns == 2 ? zero : 0.0f;
       }
       float inputs[Rows] = {};
       UNROLL for (int step = 0; step < Chunk::run_slices; ++step) {

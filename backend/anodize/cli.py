@@ -177,6 +177,19 @@ def selftest() -> None:
         raise typer.Exit(1)
 
 
+@app.command()
+def profile(
+    file: ProgramFile,
+    method: Annotated[str, Option(help="The method to run.")] = "forward",
+    size: Annotated[int, Option(min=1, help="Of each dynamic dimension, within its range.")] = 1,
+    position: Annotated[int, Option(min=0, help="The value of every integer input.")] = 0,
+) -> None:
+    """Time each dispatch on this machine's GPU, with its bytes and its share of the bandwidth."""
+    from anodize.profile import profile, show
+
+    show(profile(file, method, size, position))
+
+
 def main() -> None:
     # Importing torchao and ExecuTorch gives notices that a user can do nothing about.
     warnings.filterwarnings("ignore", "This API is experimental")

@@ -24,7 +24,7 @@ class DispatchReport:
     module: str
     reads: list[str]  # element types
     writes: list[str]
-    bytes: int  # bound to it: the most that it can touch
+    bytes: int  # that it moves, about
     threadgroups: int
     threads: int
 
@@ -44,9 +44,9 @@ class Explanation:
 def explain(data: bytes, method: str = "forward") -> Explanation:
     contents = read_method(data, method)
     programs = contents.partitions
-    numbers = [_smallest_call(program) for program in programs]
+    numbers = [expression_values(program) for program in programs]
     reports = [
-        _report(partition, index, program, numbers[partition])
+        report_on(partition, index, program, numbers[partition])
         for partition, program in enumerate(programs)
         for index, dispatch in enumerate(program.dispatches)
         if all(numbers[partition][e] for e in (dispatch.guard, *dispatch.threadgroups))
@@ -63,6 +63,13 @@ def explain(data: bytes, method: str = "forward") -> Explanation:
     )
 
 
+def plain_console() -> Console:
+    """A model's names are not markup, and a pipe has no width."""
+    console = Console(highlight=False, markup=False)
+    console.width = console.width if console.is_terminal else 200
+    return console
+
+
 def show(explanation: Explanation) -> None:
     table = Table("#", "Computes", "Module", "Types", "Threads", box=None, pad_edge=False)
     for report in explanation.program:
@@ -74,8 +81,7 @@ def show(explanation: Explanation) -> None:
             f"{report.threadgroups} x {report.threads}",
         )
         table.add_row(*(Text(str(cell)) for cell in cells))
-    console = Console(highlight=False, markup=False)
-    console.width = console.width if console.is_terminal else 200
+    console = plain_console()
     console.print(table)
     console.print(f"\nPartitions: {explanation.partitions}")
     console.print(f"Outside:    {', '.join(explanation.outside) or 'nothing'}")
@@ -85,19 +91,19 @@ def show(explanation: Explanation) -> None:
     console.print(f"Memory:     weights {weights}, state {state}, arena {arena}")
 
 
-def _smallest_call(program: schema.ProgramT) -> list[int]:
-    """The value of every expression. A size is clamped to its range, so 1 gives the smallest."""
+def expression_values(program: schema.ProgramT, size: int = 1, position: int = 0) -> list[int]:
+    """In a call whose dynamic sizes are as near `size` as they may be, with integers `position`."""
     device = (native.device_name() or "").encode()
 
     def fact(operation: str, subject: int, _: int) -> int:
         if operation == "DeviceNamed":
             return int(program.texts[subject] in device)
-        return int(operation in ("InputSize", "DeviceFamily"))
+        return {"InputSize": size, "DeviceFamily": 1}.get(operation, position)
 
     return evaluate(program.expressions, fact)
 
 
-def _report(
+def report_on(
     partition: int, index: int, program: schema.ProgramT, numbers: list[int]
 ) -> DispatchReport:
     dispatch = program.dispatches[index]
@@ -113,7 +119,7 @@ def _report(
         module=program.texts[dispatch.module].decode(),
         reads=types(excluded=schema.Access.Write),
         writes=types(excluded=schema.Access.Read),
-        bytes=sum(numbers[binding.length] for binding in bindings),
+        bytes=numbers[dispatch.traffic],
         threadgroups=math.prod(numbers[count] for count in dispatch.threadgroups),
         threads=numbers[dispatch.threads],
     )

@@ -17,6 +17,8 @@ _HEADER_BYTES = 64
 class MethodContents:
     partitions: list[schema.ProgramT]  # in the order in which they are called
     outside: list[str]  # the operators, and other delegates, that are left to ExecuTorch
+    inputs: list[executorch_schema.KernelTypes]  # the method's, with tensors at their largest sizes
+    routes: dict[int, tuple[int, int]]  # for an input that a partition takes: which, and as what
 
 
 def check_is_program(path: Path) -> None:
@@ -40,7 +42,7 @@ def read_method(data: bytes, method: str) -> MethodContents:
     if method not in plans:
         raise InputError(f"there is no method {method!r}, only {', '.join(plans)}")
     plan = plans[method]
-    contents = MethodContents([], [])
+    contents = MethodContents([], [], [plan.values[value].val for value in plan.inputs], {})
     with blaming_input("the file cannot be read"):
         for call in (step.instr_args for chain in plan.chains for step in chain.instructions):
             if isinstance(call, executorch_schema.KernelCall):
@@ -50,6 +52,10 @@ def read_method(data: bytes, method: str) -> MethodContents:
                 delegate = plan.delegates[call.delegate_index]
                 if delegate.id == BACKEND_ID:
                     payload = program.backend_delegate_data[delegate.processed.index].data
+                    for argument, value in enumerate(call.args):
+                        if value in plan.inputs:
+                            route = (len(contents.partitions), argument)
+                            contents.routes[plan.inputs.index(value)] = route
                     contents.partitions.append(container.decode(payload))
                 else:
                     contents.outside.append(delegate.id)

@@ -1,14 +1,15 @@
 """Launches `attention.metal` for a few queries, and `tiled_attention.metal` for more."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from anodize.ir import index as ix
 from anodize.ir.index import Index
 from anodize.ir.templates import SLICE, Attention
-from anodize.ir.values import axes
+from anodize.ir.values import Buffer, Region, axes
 from anodize.kernels.attention_operands import AttentionOperands, Partials, window_of
 from anodize.kernels.devices import Device, per_device, power_of_two_above, tile_per_device
-from anodize.kernels.launch import Launch
+from anodize.kernels.launch import Binding, Launch
 
 MAX_SPLITS = 64
 MAX_SPLIT_QUERIES = 8  # with more, the queries alone fill the GPU
@@ -50,11 +51,23 @@ def launch_attention(attention: Attention, faults: list[str]) -> Iterator[Launch
         yield _tiled(attention, faults, guard)
 
 
-def _splits(device: Device, attention: Attention) -> Index:
-    """How many threadgroups share one query's keys, judged from the last query's window."""
+def _visible_keys(attention: Attention) -> Index:
+    """How many keys the last query sees, as far as the host can tell."""
     window = window_of(attention, 0, attention.queries - 1)
     keys = window.end - window.start
-    keys = ix.clamp(keys, 1, attention.keys) if ix.on_host(keys) else attention.keys
+    return ix.clamp(keys, 1, attention.keys) if ix.on_host(keys) else attention.keys
+
+
+def _touched(attention: Attention, buffer: Buffer, _: Binding) -> Index:
+    """Of a cache, only the visible part is read."""
+    if buffer.region is not Region.State:
+        return buffer.count
+    return buffer.count * _visible_keys(attention) // ix.maximum(attention.keys, 1)
+
+
+def _splits(device: Device, attention: Attention) -> Index:
+    """How many threadgroups share one query's keys."""
+    keys = _visible_keys(attention)
     splits = ix.clamp(ix.ceil_divide(keys, device.keys_per_split), 1, MAX_SPLITS)
     is_narrow = ix.at_most(attention.batch * attention.queries, MAX_SPLIT_QUERIES)
     return ix.select(is_narrow * ix.less(device.unsplit_keys, keys), splits, 1)
@@ -103,6 +116,7 @@ def _by_query(
         guard=guard,
         label=_label(attention, variant),
         values=[attention],
+        touched=partial(_touched, attention),
     )
 
 
@@ -127,6 +141,7 @@ def _tiled(attention: Attention, faults: list[str], guard: Index) -> Launch:
         guard=guard,
         label=_label(attention, "tiles"),
         values=[attention],
+        touched=partial(_touched, attention),
     )
 
 

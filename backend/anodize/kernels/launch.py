@@ -1,7 +1,7 @@
 """One dispatch, and the source of its kernel."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -34,6 +34,7 @@ class Launch:
     guard: Index
     label: str
     origins: tuple[Origin, ...]
+    traffic: Index  # about how many bytes it moves
 
 
 class Kernel:
@@ -78,8 +79,12 @@ class Kernel:
         label: str,
         values: Iterable[Value],
         guard: Index = 1,
+        touched: Callable[[Buffer, Binding], Index] = lambda buffer, _: buffer.count,
     ) -> Launch:
-        """Runs `template` of the file `metal/<family>.metal` on the generated methods."""
+        """Runs `template` of the file `metal/<family>.metal` on the generated methods.
+
+        `touched` estimates how many of a buffer's elements it reads or writes.
+        """
         across, down, deep = (*threadgroups, 1, 1)[:3]
         assert all(map(ix.on_host, (across, down, deep, threads, guard)))
         entry = f"anodize_{family}"
@@ -95,6 +100,7 @@ class Kernel:
             guard,
             label,
             tuple(value.origin for value in values if value.origin),
+            sum(touched(buffer, use) * buffer.dtype.size for buffer, use in self._bindings.items()),
         )
 
     def _fields(self) -> list[str]:

@@ -50,6 +50,7 @@ def launch_loops(loops: Sequence[Loop], faults: list[str], guard: Index = 1) -> 
             entry.line(f"return loop{number}({item}, thread_index, scratch);")
         first_group = end
     entry.finish(RUN_SIGNATURE)
+    visits = sum(map(_visits, loops))
     return kernel.launch(
         "loops",
         "Loops",
@@ -59,7 +60,15 @@ def launch_loops(loops: Sequence[Loop], faults: list[str], guard: Index = 1) -> 
         guard=guard,
         label=describe(loops),
         values=loops,
+        touched=lambda buffer, _: ix.minimum(buffer.count, visits),
     )
+
+
+def _visits(loop: Loop) -> Index:
+    """The most elements of any one buffer that a loop touches."""
+    reductions = (load.value for load in reductions_in(loop.sample()))
+    terms = sum(value.count * value.extent for value in reductions if isinstance(value, Reduce))
+    return ix.maximum(ix.product(loop.domain), terms)
 
 
 def describe(values: Sequence[Value]) -> str:
@@ -95,7 +104,9 @@ def team_width(rows: Index, work: int) -> Index:
 def _lanes(loop: Loop, extent: Index, dtype: DType, copies: int = 1) -> int:
     """How many consecutive elements a thread takes, if it has `copies` of each in flight."""
     nodes = sum(1 for _ in sc.walk(loop.sample()))
-    return min(lanes_for(extent, dtype), power_of_two_below(MAX_UNROLLED_NODES // max(copies * nodes, 1)))
+    return min(
+        lanes_for(extent, dtype), power_of_two_below(MAX_UNROLLED_NODES // max(copies * nodes, 1))
+    )
 
 
 def _largest_loads(scalars: Sequence[Scalar]) -> list[Load]:

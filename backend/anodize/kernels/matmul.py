@@ -71,6 +71,7 @@ def _matvec(operands: MatmulOperands, variant: str, guard: Index) -> Launch:
         guard=guard,
         label=_label(operands, variant, normalizes),
         values=operands.step.values,
+        touched=operands.touched,
     )
 
 
@@ -81,8 +82,9 @@ def _matvec_tile(device: Device, operands: MatmulOperands, one_row: bool) -> dic
     teams = _powers_of_two(1, min(device.widest_team, device.matvec_threads))
 
     def has_work(team: int) -> Index:
-        """Idle lanes cost nothing while the GPU has room, and idle SIMD groups never do."""
-        is_busy = ix.at_most(-chunks % min(team, 32) * 100, MAX_IDLE_PERCENT * chunks)
+        """Idle lanes cost nothing while the GPU has room, nor do SIMD groups that never start."""
+        idle = ix.select(ix.at_most(chunks, team), -chunks % min(team, 32), -chunks % team)
+        is_busy = ix.at_most(100 * idle, MAX_IDLE_PERCENT * chunks)
         has_room = ix.at_most(columns * team, 2 * device.busy_threads)
         return ix.less(team, 2 * chunks) * (
             1 if team <= NARROWEST_TEAM else ix.maximum(is_busy, has_room)
@@ -98,7 +100,7 @@ def _matvec_tile(device: Device, operands: MatmulOperands, one_row: bool) -> dic
     most = device.normalizing_columns if operands.step.normalization else device.matvec_columns
     widest = _first(teams[::-1], has_work)
     team_columns = _first(_powers_of_two(2, most)[::-1], lambda n: fills_gpu(n, widest))
-    enough = _first(teams, lambda team: is_plenty(team_columns, team))
+    enough = _first(teams, lambda team: has_work(team) * is_plenty(team_columns, team))
     rows = min(device.matvec_rows, power_of_two_above(ix.high(operands.matmul.rows)))
     return {
         "ROWS": 1 if one_row else rows,
@@ -119,6 +121,7 @@ def _thin(operands: MatmulOperands, guard: Index) -> Launch:
         guard=guard,
         label=_label(operands, "some rows", normalizes=False),
         values=operands.step.values,
+        touched=operands.touched,
     )
 
 
@@ -136,15 +139,17 @@ def _thin_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
 
 def _tiled(operands: MatmulOperands, guard: Index) -> Launch:
     tile = tile_per_device(lambda device: _matmul_tile(device, operands))
+    types = f"{operands.matmul.total_type.msl}, {operands.matmul.staged_type.msl}"
     return operands.kernel(normalizes=False).launch(
         "matmul",
-        f"Matmul<{operands.chunk_type}, {operands.matmul.total_type.msl}, {operands.matmul.staged_type.msl}, {', '.join(tile)}>",
+        f"Matmul<{operands.chunk_type}, {types}, {', '.join(tile)}>",
         macros=tile,
         threadgroups=_grid(operands, tile["ROWS"], tile["COLUMNS"]),
         threads=32 * tile["DOWN"] * tile["ACROSS"] * tile["DEEP"],
         guard=guard,
         label=_label(operands, "tiles", normalizes=False),
         values=operands.step.values,
+        touched=operands.touched,
     )
 
 

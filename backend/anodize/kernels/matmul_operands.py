@@ -15,10 +15,10 @@ from anodize.ir.prologue import Factored, factor
 from anodize.ir.scalar import Load, Scalar
 from anodize.ir.schedule import MatmulStep
 from anodize.ir.templates import CHUNK, SLICE, LowBit, Matmul, gather_rows
-from anodize.ir.values import Value, axes
+from anodize.ir.values import Buffer, Region, Value, axes
 from anodize.ir.views import broadcast_at, padded_at
 from anodize.kernels.emit import Method
-from anodize.kernels.launch import Kernel
+from anodize.kernels.launch import Binding, Kernel
 
 ZERO = sc.literal(0, DType.float32)
 
@@ -64,6 +64,11 @@ class MatmulOperands:
         self._write_right(Method(kernel))
         self._write_store(Method(kernel))
         return kernel
+
+    def touched(self, buffer: Buffer, use: Binding) -> Index:
+        """Of a cache, only the new part is written."""
+        results = self.matmul.batch * self.matmul.rows * self.matmul.columns
+        return results if use.writes and buffer.region is Region.State else buffer.count
 
     def _factored(self, depth: Index) -> Factored:
         factored = factor(self.matmul, (self._batch, self._row, depth))

@@ -160,6 +160,7 @@ def _merge_launches(
         threads=_select(by_variant(lambda launch: launch.threads)),
         guard=_select({v: launches[v].guard if v in launches else 0 for v in every}),
         label=first.entry,
+        traffic=0,
     )
 
 

@@ -151,6 +151,7 @@ class _Builder:
             parameters=[self.expression(parameter) for parameter in launch.parameters],
             threadgroups=[self.expression(count) for count in launch.threadgroups],
             threads=self.expression(launch.threads),
+            traffic=self.expression(launch.traffic),
             label=self.text(launch.label),
             module=self.text(launch.origins[0].module if launch.origins else ""),
             debugHandles=sorted({handle for handle in handles if handle is not None}),
