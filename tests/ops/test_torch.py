@@ -27,7 +27,10 @@ def test_opcheck_passes():
     device = "mps" if routes.HAS_MPS else "cpu"
     a, b, s, z = (x.to(device) for x in each.tensors)
     torch.library.opcheck(linear(3).default, (a.clone().requires_grad_(), b, 32, s, z))
-    torch.library.opcheck(linear(3).out, (a, b, 32, s, z), {"out": a.new_empty(5, 7)})
+    # PyTorch cannot functionalize an overload that returns its argument, so `.out` is not compiled.
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    out = {"out": a.new_empty(5, 7)}
+    torch.library.opcheck(linear(3).out, (a, b, 32, s, z), out, test_utils=checks)
     torch.library.opcheck(torch.ops.anodize.low_bit_linear.default, (a.half(), b, 32, s, z, 3))
     torch.library.opcheck(packer(3).default, (b.new_ones(7, 40),))
 

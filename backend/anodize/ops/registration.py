@@ -52,13 +52,16 @@ def define_operator(operator: Operator, parameters: str, on_cpu: Kernel) -> None
     define(operator.name, f"({parameters}) -> Tensor", kernels, tags=torch.Tag.pt2_compliant_tag)
     out_kernels = {key: _into_out(kernel) for key, kernel in kernels.items()}
     signature = f"({parameters}, *, Tensor(a!) out) -> Tensor(a!)"
-    define(f"{operator.name}.out", signature, out_kernels, tags=torch.Tag.out)
+    # With `Tag.out`, Inductor would call this overload, and pass it the tensors before the numbers.
+    define(f"{operator.name}.out", signature, out_kernels)
 
 
 def define_fake(operator: Operator, empty_result: Kernel) -> None:
     """Replaces any other library's, which may refuse calls that these kernels take."""
     library = library_of(operator.name)
-    torch.library.register_fake(operator.name, _checked(operator, empty_result), lib=library)
+    fake = _checked(operator, empty_result)
+    torch.library.register_fake(operator.name, fake, lib=library)
+    torch.library.register_fake(f"{operator.name}.out", _into_out(fake), lib=library)
 
 
 def define_autocast(operator: Operator, rule: Callable[..., torch.Tensor]) -> None:
