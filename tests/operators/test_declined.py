@@ -19,7 +19,7 @@ def wide(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: torch.nonzero(x.relu()).sum(0) + 1, "nonzero.*depends on the data"),
+        (lambda x: torch.where(x.relu() > 0)[1].sum() + 1, "nonzero.*depends on the data"),
         (lambda x: torch.view_as_real(torch.fft.rfft(x * 2)) + 1, "no complex64"),
         (lambda x: (x @ x).double().matmul(x.double()).float().relu(), "no float64"),
         (lambda x: torch.einsum("ab,bc", x.double(), x.double()).float() @ x, "no float64"),

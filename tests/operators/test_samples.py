@@ -77,6 +77,7 @@ def _uses_no_mask(sample):
 WANTED = {
     "__getitem__": _uses_no_mask,
     "index_put": _uses_no_mask,
+    **{f"{F}max_pool{rank}d": lambda s: s.input.dtype != torch.int64 for rank in "123"},
     "median": _has_elements,
     "searchsorted": lambda s: s.kwargs.get("sorter") is None and torch.is_tensor(s.args[0]),
     "as_strided_copy": lambda s: not s.kwargs.get("storage_offset"),
