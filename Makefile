@@ -18,10 +18,10 @@ SETUP := .venv/.ready
 endif
 
 # g++ brings the C++ library and the linker. clang-19 is for the tests that need sanitizers, and the
-# rest of LLVM for `make apple`.
+# rest of LLVM for `make apple`. espeak-ng speaks to Whisper in a slow test.
 DEBIAN_PACKAGES := g++ python3-venv flatbuffers-compiler libflatbuffers-dev libxxhash-dev \
-	libseccomp-dev libboost-context-dev clang-19 libclang-rt-19-dev lld-19 llvm-19
-HOMEBREW_PACKAGES := flatbuffers xxhash
+	libseccomp-dev libboost-context-dev clang-19 libclang-rt-19-dev lld-19 llvm-19 espeak-ng
+HOMEBREW_PACKAGES := flatbuffers xxhash espeak-ng
 INSTALL := $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -r pyproject.toml
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 

@@ -84,8 +84,9 @@ def test_t5():
 
 @pytest.mark.slow
 def test_whisper_transcribes_with_one_method_reading_what_another_heard(tmp_path):
-    name, sentence = "openai/whisper-tiny", "the weather is very nice today"
-    subprocess.run(["espeak-ng", "-s", "130", "-w", tmp_path / "speech.wav", sentence], check=True)
+    name, sentence = "openai/whisper-tiny", "thank you very much for your help"
+    speak = ["espeak-ng", "-v", "en-us", "-s", "140", "-w", tmp_path / "speech.wav", sentence]
+    subprocess.run(speak, check=True)
     rate, samples = wavfile.read(tmp_path / "speech.wav")
     processor = transformers.AutoProcessor.from_pretrained(name)
     speech = resample_poly(samples / 2**15, 16000, rate)

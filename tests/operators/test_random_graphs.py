@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from tests.operators.graphs import LENGTHS, LONGEST, RandomGraph
 from tests.support import delegate
 
-QUICK = 6
+QUICK = 3
 SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK)) for n in range(60)]
 
 

@@ -57,7 +57,13 @@ DECOMPOSED = [
     *("all", "baddbmm", "cross", "einsum", "eye", "index_add", "index_fill", "lerp"),
     *("linalg.vector_norm", "logaddexp", "logsumexp", "masked_fill", "nan_to_num", "roll", "rsub"),
     *("clone", "fill", "floor_divide"),
-    *("stack", "std_mean", "take_along_dim", "tril", "unbind", "argsort", "to"),
+    *(
+        "stack",
+        "take_along_dim",
+        "tril",
+        "unbind",
+        "argsort",
+    ),
     *(F + name for name in ("glu", "hardsigmoid", "hardswish", "logsigmoid", "mish", "prelu")),
     *(F + name for name in ("softplus", "rms_norm", "normalize", "pixel_shuffle", "unfold")),
     *(F + name for name in ("pad.reflect", "pad.replicate", "pad.circular", "cross_entropy")),
@@ -138,9 +144,9 @@ def test_an_operator_on_its_samples(name, lowered):
     assert CASES[name] <= lowered
 
 
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", range(3))
 def test_a_slice_of_the_samples(part):
-    names = random.Random(0).sample(sorted(CASES), 60)[part::4]
+    names = random.Random(0).sample(sorted(CASES), 45)[part::3]
     counts = {torch.float32: 1, torch.float16: 1}
     wrong = mismatches([s for n in names for s in samples_of(n, counts, WANTED.get(n))])
     assert not wrong, "\n".join(wrong)

@@ -104,9 +104,8 @@ def team_width(rows: Index, work: int) -> Index:
 def _lanes(loop: Loop, extent: Index, dtype: DType, copies: int = 1) -> int:
     """How many consecutive elements a thread takes, if it has `copies` of each in flight."""
     nodes = sum(1 for _ in sc.walk(loop.sample()))
-    return min(
-        lanes_for(extent, dtype), power_of_two_below(MAX_UNROLLED_NODES // max(copies * nodes, 1))
-    )
+    room = MAX_UNROLLED_NODES // max(copies * nodes, 1)
+    return min(lanes_for(extent, dtype), power_of_two_below(room))
 
 
 def _largest_loads(scalars: Sequence[Scalar]) -> list[Load]:

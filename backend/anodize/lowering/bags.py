@@ -35,32 +35,34 @@ def embedding_bag(
     shape, place = selection(op, table, [tokens], wraps=False)
 
     def bag_of(at: Indices) -> Scalar:
-        """-1 for a token that belongs to none."""
+        """-1 for padding, and `bags` for a token past the last bag's end."""
 
         def has_started(bag: Index) -> Scalar:
             return apply("<=", starts.at((bag,)), sc.position(at[0]))
 
         bag = count_leading(starts.shape[0], has_started) - 1
-        counts = apply("&", apply("<", bag, sc.position(bags)), apply("!=", tokens.at(at), padding))
-        return sc.where(counts, bag, -1)
+        return sc.where(apply("!=", tokens.at(at), padding), bag, -1)
 
     owners = Map(tokens.shape, DType.int32, bag_of, keep=True)
 
-    def pooled(combine: str, dtype: DType, width: Index, term: Value) -> Value:
+    def pooled(combine: str, dtype: DType, term: Value, end: Index = bags) -> Value:
         def write(at: Indices) -> tuple[Indices, Scalar]:
             owner = owners.at(at[:1])
-            kept = sc.where(apply(">=", owner, 0), term.at(at), identity(combine, dtype))
+            is_owned = apply("&", apply(">=", owner, 0), apply("<", owner, sc.position(end)))
+            kept = sc.where(is_owned, term.at(at), identity(combine, dtype))
             return (looked_up(owner, bags), at[1]), kept
 
-        empty = Map((bags, width), dtype, lambda _: identity(combine, dtype))
+        empty = Map((bags, term.shape[1]), dtype, lambda _: identity(combine, dtype))
         return Accumulation(empty, term.shape, write, combine)
 
     def row_element(at: Indices) -> Scalar:
         return table.at(place(at)) * (1 if factors is None else factors.at(at[:1]))
 
     rows = Map(shape, DType.float32, row_element, keep=False)
-    totals = pooled("Maximum" if mode == MAX else "Sum", DType.float32, shape[1], rows)
-    counts = pooled("Sum", DType.int32, 1, views.filled((shape[0], 1), DType.int32, 1))
+    totals = pooled("Maximum" if mode == MAX else "Sum", DType.float32, rows)
+    # Eager's mean divides the last bag by a count that runs to the end of the tokens.
+    ones = views.filled((shape[0], 1), DType.int32, 1)
+    counts = pooled("Sum", DType.int32, ones, bags + (mode == MEAN))
 
     def peak(at: Indices) -> Scalar:
         return sc.where(views.broadcast_at(counts, at), totals.at(at), 0)

@@ -129,6 +129,9 @@ class _Lowerer:
             buffer = Buffer(Region.Input, dtype_of(traced.dtype), ix.product(shape), number)
             stored = Source([shape[axis] for axis in order], buffer)
             self.graph.inputs.append(Argument(name, stored, tuple(order)))
+            if "nonzero" in name and free_unbacked_symbols(traced.stride()):
+                # It is traced and labelled as column-major, but ExecuTorch's kernel writes rows.
+                return views.reshape(stored, shape)
             return views.permute(stored, [order.index(axis) for axis in range(len(order))])
         if not isinstance(traced, (int, torch.SymInt, torch.SymBool)):
             raise Unsupported(f"an operand is a {type(traced).__name__}")
@@ -160,9 +163,6 @@ class _Lowerer:
             if is_owned and isinstance(traced, torch.Tensor):
                 buffer = Buffer(Region.Weight, dtype_of(_narrowed(traced)), traced.numel())
                 return Source(traced.shape, buffer)
-            if isinstance(traced, torch.Tensor) and free_unbacked_symbols(traced.stride()[-1:]):
-                # `nonzero` is traced as column-major, and ExecuTorch's kernel writes rows.
-                raise Unsupported("the layout of an operand depends on the data")
             return self.add_input(node, has_layout=False)
         except Unsupported as refusal:
             return refusal

@@ -95,13 +95,18 @@ def mean(op: Op, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     return views.cast(views.reshape(mean_along(x, axes, x.at), op.shape), op.dtype)
 
 
-@lowers("var.correction")
-def variance(op: Op, x: Value, axes: Axes, *, correction: float | None) -> Value:
-    _, _, biased = moments(x, axes)
+@lowers("var_mean.correction")
+def variance_and_mean(op: Op, x: Value, axes: Axes, *, correction: float | None) -> list[Value]:
+    center, _, biased = moments(x, axes)
     count = reduced_count(x, axes)
     freedom = apply("maximum", count - (1 if correction is None else correction), 0)
     corrected = Map(biased.shape, op.dtype, lambda at: biased.at(at) * count / freedom)
-    return views.reshape(corrected, op.shape)
+    return [views.reshape(result, op.shape) for result in (corrected, views.cast(center, op.dtype))]
+
+
+@lowers("var.correction")
+def variance(op: Op, x: Value, axes: Axes, *, correction: float | None) -> Value:
+    return variance_and_mean(op, x, axes, correction=correction)[0]
 
 
 @lowers("any")

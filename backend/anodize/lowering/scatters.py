@@ -8,11 +8,11 @@ from anodize.ir import views
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
 from anodize.ir.layout import map_like
-from anodize.ir.scalar import Number, Scalar
+from anodize.ir.scalar import Scalar
 from anodize.ir.scans import Accumulation, Scan
 from anodize.ir.values import Map, Region, Source, Update, Value, Write, axes, identity
 from anodize.ir.views import replaced
-from anodize.lowering.elementwise import element_of, pointwise
+from anodize.lowering.elementwise import Operand, element_of, pointwise
 from anodize.lowering.indexing import on_axis, selection, selection_along
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.shapes import checked_position, slice_bounds
@@ -69,7 +69,7 @@ def index_copy(op: Op, x: Value, axis: int, positions: Value, new: Value) -> Val
 
 
 def _scattering(
-    op: Op, axis: int, positions: Value, new: Value | Index | Number, x: Value
+    op: Op, axis: int, positions: Value, new: Operand, x: Value
 ) -> tuple[Value, Indices, Write]:
     x, shape, place = selection_along(op, x, axis, positions)
     if isinstance(new, Value):
@@ -77,8 +77,12 @@ def _scattering(
     return x, shape, lambda at: (place(at), element_of(new, at, x.dtype))
 
 
-@lowers("scatter.src", "scatter.value")
-def scatter(op: Op, x: Value, axis: int, positions: Value, new: Value | Index | Number) -> Value:
+@lowers("scatter")
+def scatter(
+    op: Op, x: Value, axis: int, positions: Value, new: Operand, *, reduce: str | None = None
+) -> Value:
+    if reduce:
+        return scatter_reduce(op, x, axis, positions, new, "sum" if reduce == "add" else "prod")
     if 0 in positions.shape:
         return x
     return views.reshape(Update(*_scattering(op, axis, positions, new, x)), op.shape)
@@ -90,7 +94,7 @@ def scatter_reduce(
     x: Value,
     axis: int,
     positions: Value,
-    new: Value,
+    new: Operand,
     reduction: str = "sum",
     *,
     include_self: bool = True,
