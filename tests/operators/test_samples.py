@@ -23,6 +23,8 @@ REACHED_BY = {
     "_log_softmax": ["log_softmax"],
     "_native_batch_norm_legit": [F + "instance_norm"],
     "_native_batch_norm_legit_no_training": [F + "batch_norm"],
+    "_pdist_forward": [F + "pdist"],
+    "round": ["round", "round.decimals_3", "round.decimals_neg_3"],
     "_softmax": ["softmax"],
     "alias_copy": ["alias_copy"],
     "convolution": [f"{F}conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "123"],
@@ -49,7 +51,7 @@ WITHOUT_SAMPLES = {
     *("_assert_scalar", "_assert_tensor_metadata", "_local_scalar_dense", "item", "sym_numel"),
     *("sym_constrain_range", "sym_constrain_range_for_size", "sym_size", "empty", "empty_strided"),
     *("_to_copy", "_unsafe_view", "copy", "detach_copy", "lift_fresh_copy", "native_dropout"),
-    *("_embedding_bag", "clone", "__lshift__", "__rshift__"),
+    *("_embedding_bag", "clone", "__lshift__", "__rshift__", "_upsample_bicubic2d_aa"),
 }
 
 # Common operators that ExecuTorch decomposes into ours.
@@ -74,6 +76,10 @@ def _has_elements(sample):
     return sample.input.numel() > 0
 
 
+def _is_float(sample):
+    return sample.input.is_floating_point()
+
+
 def _uses_no_mask(sample):
     tensors = torch.utils._pytree.tree_leaves(sample.args[0])
     return not any(getattr(x, "dtype", type(x)) in (torch.bool, bool) for x in tensors)
@@ -92,8 +98,8 @@ WANTED = {
     F + "embedding": lambda s: "max_norm" not in s.kwargs,
     F + "embedding_bag": lambda s: "max_norm" not in s.kwargs,
     F + "scaled_dot_product_attention": lambda s: not s.kwargs.get("dropout_p"),
-    F + "interpolate.bilinear": lambda s: s.input.is_floating_point(),
-    F + "interpolate.bicubic": lambda s: s.input.is_floating_point(),
+    **{f"{F}interpolate.{mode}": _is_float for mode in ("bilinear", "bicubic")},
+    "_upsample_bilinear2d_aa": _is_float,
 }
 
 

@@ -1,6 +1,7 @@
 """Values and sizes that PyTorch's samples do not reach."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -163,6 +164,18 @@ def test_real_arithmetic_on_dynamic_sizes():
     loaded = check(function, torch.randn(1, 2, 9, 8), dynamic=[{2: Dim.DYNAMIC(min=8, max=20)}])
     x = torch.randn(1, 2, 14, 8)
     assert_matches(loaded(x), in_float64(function, x), 1e-5)
+
+
+def test_antialiased_resizing():
+    def function(x):
+        resize = partial(F.interpolate, x, antialias=True)
+        return (
+            resize((5, 30), mode="bicubic"),
+            resize((7, 3), mode="bilinear", align_corners=True),
+            resize(scale_factor=0.3, mode="bicubic"),
+        )
+
+    check(function, torch.randn(1, 2, 23, 19), tolerance=1e-5)
 
 
 def test_a_split_leaves_the_first_size_dynamic():

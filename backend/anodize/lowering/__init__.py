@@ -6,6 +6,7 @@ from anodize.lowering import (  # noqa: F401
     bags,
     convolution,
     creation,
+    distances,
     elementwise,
     extremes,
     indexing,

@@ -102,6 +102,14 @@ register(
 )
 
 
+@lowers("round.decimals")
+def round_to_decimals(op: Op, x: Value, *, decimals: int) -> Value:
+    unit = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return pointwise(op, lambda a: apply("rint", a / unit) * unit, x)
+    return pointwise(op, lambda a: apply("rint", a * unit) / unit, x)
+
+
 @lowers("add")
 def add(op: Op, x: Operand, y: Operand, alpha_position: Any = None, *, alpha: Any = 1) -> Value:
     factor = alpha if alpha_position is None else alpha_position

@@ -1,6 +1,6 @@
 """Sums, products and other reductions along axes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from anodize.ir import index as ix
@@ -114,26 +114,3 @@ def any_(op: Op, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     truths = views.cast(x, DType.boolean)
     found = truths if axes == [] else along(x, axes, "Maximum", DType.boolean, truths.at)
     return views.cast(views.reshape(found, op.shape), op.dtype)
-
-
-@lowers("_cdist_forward")
-def distances(op: Op, x: Value, y: Value, power: float, _: int | None) -> Value:
-    forms: dict[float, tuple[str, Callable[[Scalar], Scalar], Callable[[Scalar], Scalar]]] = {
-        0: ("Sum", lambda d: apply("!=", d, 0), lambda total: total),
-        1: ("Sum", lambda d: d, lambda total: total),
-        2: ("Sum", lambda d: d * d, partial(apply, "precise::sqrt")),
-        float("inf"): ("Maximum", lambda d: d, lambda total: apply("maximum", total, 0)),
-    }
-    combine, raised, root = forms.get(power) or (
-        "Sum",
-        lambda d: apply("precise::pow", d, power),
-        lambda total: apply("precise::pow", total, 1 / power),
-    )
-
-    def term(at: Indices, step: Index) -> Scalar:
-        *batch, row, column = at
-        first = views.broadcast_at(x, (*batch, row, step))
-        return raised(apply("abs", first - views.broadcast_at(y, (*batch, column, step))))
-
-    totals = reduce(op.shape, DType.float32, combine, x.shape[-1], term)
-    return Map(op.shape, op.dtype, lambda at: root(totals.at(at)))

@@ -7,6 +7,7 @@ from functools import partial, reduce
 
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
+from anodize.ir import values, views
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
 from anodize.ir.layout import map_like
@@ -16,9 +17,10 @@ from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported
 
 Taps = list[tuple[Scalar, Scalar]]  # along one axis: whole coordinates, each with its weight
-Scales = Sequence[float] | None
+Scales = Sequence[float | None] | None
 
 CUBIC_SLOPE = -0.75  # PyTorch's choice of cubic
+ANTIALIASED_SLOPE = -0.5  # and Pillow's, which PyTorch follows when it antialiases
 ZEROS, BORDER, REFLECTION = range(3)
 
 
@@ -36,13 +38,18 @@ def _linear_taps(coordinate: Scalar) -> Taps:
     return [(below, 1 - fraction), (below + 1, fraction)]
 
 
+def _near(distance: Scalar, slope: float) -> Scalar:
+    """The cubic kernel up to a distance of 1."""
+    return ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+
+
+def _far(distance: Scalar, slope: float) -> Scalar:
+    """The cubic kernel from 1 to 2."""
+    return (((distance - 5) * distance + 8) * distance - 4) * slope
+
+
 def _cubic_taps(coordinate: Scalar) -> Taps:
-    def near(d: Scalar) -> Scalar:
-        return ((CUBIC_SLOPE + 2) * d - (CUBIC_SLOPE + 3)) * d * d + 1
-
-    def far(d: Scalar) -> Scalar:
-        return (((d - 5) * d + 8) * d - 4) * CUBIC_SLOPE
-
+    near, far = partial(_near, slope=CUBIC_SLOPE), partial(_far, slope=CUBIC_SLOPE)
     below = apply("floor", coordinate)
     fraction = coordinate - below
     weights = far(fraction + 1), near(fraction), near(1 - fraction), far(2 - fraction)
@@ -65,9 +72,15 @@ def _interpolated(x: Value, leading: Indices, taps: Sequence[Taps], zeros: bool 
 
 def _step(op: Op, x: Value, axis: int, scales: Scales) -> Scalar:
     """The distance in the input between neighbours in the result."""
-    if scales and isinstance(scales[axis - 2], float):
-        return sc.literal(1 / scales[axis - 2], DType.float32)
+    if scales and isinstance(scale := scales[axis - 2], float):
+        return sc.literal(1 / scale, DType.float32)
     return _real(x.shape[axis]) / _real(op.shape[axis])
+
+
+def _corner_step(op: Op, x: Value, axis: int) -> Scalar:
+    """The same, where the first and last elements of both line up."""
+    gaps = _real(op.shape[axis] - 1)
+    return sc.where(gaps, _real(x.shape[axis] - 1) / gaps, 0)
 
 
 @lowers("upsample_nearest1d.vec", "upsample_nearest2d.vec", "upsample_nearest3d.vec", whole=True)
@@ -94,7 +107,7 @@ def _resize(
     def taps(at: Indices, axis: int) -> Taps:
         size, resized = x.shape[axis], op.shape[axis]
         if corners:
-            return taps_at(_real(at[axis]) * (_real(size - 1) / _real(ix.maximum(resized - 1, 1))))
+            return taps_at(_real(at[axis]) * _corner_step(op, x, axis))
         step = _step(op, x, axis, None if size == resized and taps_at is _linear_taps else scales)
         return taps_at((_real(at[axis]) + 0.5) * step - 0.5)
 
@@ -107,6 +120,48 @@ def _resize(
 _LINEAR = ("upsample_linear1d.vec", "upsample_bilinear2d.vec", "upsample_trilinear3d.vec")
 lowers(*_LINEAR, whole=True)(partial(_resize, _linear_taps))
 lowers("upsample_bicubic2d.vec", whole=True)(partial(_resize, _cubic_taps))
+
+
+def _antialiased_axis(x: Value, axis: int, resized: Index, step: Scalar, radius: int) -> Value:
+    """The kernel is stretched to cover a step, and its weights inside `x` add up to 1."""
+    size = x.shape[axis]
+    stretch = apply("maximum", step, 1)
+    taps = ix.minimum(2 * radius * (size // ix.maximum(resized - 1, 1) + 1) + 1, size)
+
+    def tap(position: Index, turn: Index) -> tuple[Index, Scalar]:
+        center = (_real(position) + 0.5) * step
+        place = looked_up(center - stretch * radius + 0.5, size) + turn
+        distance = apply("abs", (_real(place) + 0.5 - center) / stretch)
+        near = 1 - distance if radius == 1 else _near(distance, ANTIALIASED_SLOPE)
+        weight = sc.where(apply("<", distance, 1), near, _far(distance, ANTIALIASED_SLOPE))
+        counts = apply("&", apply("<", distance, radius), apply("<", _real(place), _real(size)))
+        return ix.minimum(place, size - 1), sc.where(counts, weight, 0)
+
+    def term(at: Indices, turn: Index) -> Scalar:
+        place, weight = tap(at[axis], turn)
+        return weight * x.at(views.replaced(at, axis, place))
+
+    shape = views.replaced(x.shape, axis, resized)
+    sums = values.reduce(shape, DType.float32, "Sum", taps, term)
+    totals = values.reduce([resized], DType.float32, "Sum", taps, lambda at, n: tap(at[0], n)[1])
+    return map_like([x], shape, DType.float32, lambda at: sums.at(at) / totals.at([at[axis]]))
+
+
+def _antialiased(
+    radius: int, op: Op, x: Value, _: object, corners: bool, *scales: float | None
+) -> Value:
+    if not x.dtype.is_float:
+        raise Unsupported("it interpolates integers")
+    result = x
+    for axis in (3, 2):
+        if op.shape[axis] != x.shape[axis]:
+            step = _corner_step(op, x, axis) if corners else _step(op, x, axis, scales)
+            result = _antialiased_axis(result, axis, op.shape[axis], step, radius)
+    return views.cast(result, op.dtype)
+
+
+lowers("_upsample_bilinear2d_aa.default", whole=True)(partial(_antialiased, 1))
+lowers("_upsample_bicubic2d_aa.default", whole=True)(partial(_antialiased, 2))
 
 
 def _brought_inside(coordinate: Scalar, size: Index, padding: int, corners: bool) -> Scalar:
