@@ -90,7 +90,7 @@ struct LowBitChunk {
     const half2 codes = as_type<half2>(windows & (masks | powers)) - as_type<half2>(powers);
     const half2 scales = half2(float2(chunk->scale(i / Run), chunk->scale((16 + i) / Run)));
     const half2 offsets = half2(float2(chunk->offset(i / Run), chunk->offset((16 + i) / Run)));
-    return vec<T, 2>(float2(codes * scales + offsets));
+    return vec<T, 2>(float2(fma(codes, scales, offsets)));
   }
 };
 

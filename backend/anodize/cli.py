@@ -1,4 +1,4 @@
-"""The `anodize` command. Each command imports what it needs, so that `--help` is instant."""
+"""The `anodize` command. Each command imports what it needs, since transformers is optional."""
 
 import dataclasses
 import json

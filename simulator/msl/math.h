@@ -127,6 +127,13 @@ __INLINE T select(T otherwise, T chosen, bool condition) {
 }
 // clang-format on
 
+#if defined(__NVPTX__)
+// The GPU does both halves with one instruction.
+__INLINE half2 fma(half2 x, half2 y, half2 z) {
+  return half2::__from(__builtin_elementwise_fma(x.__native(), y.__native(), z.__native()));
+}
+#endif
+
 template <class T, int N>
 __INLINE vec<T, N> select(vec<T, N> otherwise, vec<T, N> chosen,
                           __msl::same<vec<bool, N>> condition) {

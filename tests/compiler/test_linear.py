@@ -100,6 +100,12 @@ def test_sums_do_not_overflow_in_half(dtype, codes, element, expected):
         assert loaded(x[:rows]).flatten().tolist() == [expected] * rows
 
 
+def test_a_weight_that_fits_in_half_does_not_overflow_on_the_way():
+    layer = random_linear(64, 8, bits=8, dtype=torch.half, symmetric=True)
+    layer.scales.fill_(400)
+    check(layer, (torch.randn(7, 64) / 100).half())
+
+
 @pytest.mark.parametrize("mapping", [MappingType.SYMMETRIC, MappingType.ASYMMETRIC])
 def test_constant_and_tiny_groups_stay_finite(mapping):
     layer = torch.nn.Linear(32, 4, bias=False)
