@@ -31,8 +31,10 @@ class RandomGraph(torch.nn.Module):
         pools = [[positions, x, y] for x, y, positions in map(self.inputs, LENGTHS)]
         unused = set()
         while len(self.steps) < steps:
-            if read := self._try(self.random.choice(kinds), pools):
-                unused = unused - read | {len(pools[0]) - 1}
+            chain = self.random.choice(_CHAINS if self.random.random() < 0.35 else [[]])
+            for number, kind in enumerate(chain or [self.random.choice(kinds)]):
+                if read := self._try(kind, pools, follows=number > 0):
+                    unused = unused - read | {len(pools[0]) - 1}
         self.outputs = sorted(unused | {self.random.randrange(1, len(pools[0]))})
 
     def inputs(self, length):
@@ -50,9 +52,9 @@ class RandomGraph(torch.nn.Module):
         """The float64 reference rounds nothing."""
         return x if x.dtype == torch.float64 else x.to(self.narrow or torch.float32)
 
-    def _try(self, kind, pools):
+    def _try(self, kind, pools, follows):
         """Adds a step if it is valid at every length, and returns the values that it reads."""
-        draw = _Draw(self, pools)
+        draw = _Draw(self, pools, follows)
         states = {name: state.clone() for name, state in self.named_buffers()}
         try:
             with torch.no_grad():
@@ -75,15 +77,17 @@ class RandomGraph(torch.nn.Module):
 class _Draw:
     """The random choices of one step."""
 
-    def __init__(self, graph, pools):
+    def __init__(self, graph, pools, follows):
+        self.follows = follows  # its first operand is the latest value
         self.graph, self.pools, self.random = graph, pools, graph.random
         self.read, self.choices = set(), []
 
     def value(self, like=None):
-        """Mostly a recent one, so that chains form."""
+        """Often the latest one, so that chains form."""
         numbers = range(1, len(self.pools[0]))
         numbers = [n for n in numbers if like is None or self._sizes(n) == self._sizes(like)]
-        number = numbers[-1] if self.random.random() < 0.5 else self.random.choice(numbers)
+        is_latest = not self.read if self.follows else self.random.random() < 0.5
+        number = numbers[-1] if is_latest else self.random.choice(numbers)
         self.read.add(number)
         self.choices.append(number)
         return number
@@ -291,4 +295,19 @@ _KINDS = [
     *[_cast, _norm, _view, _along_an_axis, _attention] * 2,
     *(_gate, _product, _slice, _join, _pad, _rotate, _convolution),
     *(_write_cache, _use_state, _by_position),
+]
+
+# Sequences that the fusion rules are meant for. Other steps may read into the middle of one.
+_CHAINS = [
+    [_norm, _gate, _linear, _binary],
+    [_norm, _cast, _linear, _rotate],
+    [_norm, _linear, _write_cache],
+    [_linear, _rotate, _write_cache, _attention],
+    [_linear, _view, _unary],
+    [_linear, _slice, _binary],
+    [_product, _view, _binary],
+    [_linear, _join],
+    [_linear, _pad],
+    [_linear, _by_position],
+    [_convolution, _unary, _binary],
 ]
