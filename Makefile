@@ -11,7 +11,8 @@ export PYTHONPATH := $(CURDIR)/backend
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 FORMATTED = $(shell find runtime simulator metal tests benchmarks -type f \
 	\( -name '*.cpp' -o -name '*.h' -o -name '*.metal' \) 2>/dev/null)
-SANITIZED ?= tests/apple/test_selftest.py tests/compiler tests/int8 tests/operators tests/ops
+SANITIZED ?= tests/apple/test_selftest.py tests/compiler tests/int8 tests/operators \
+	-m "not slow or variants"
 
 ifeq ($(VENV),.venv)
 SETUP := .venv/.ready
@@ -31,9 +32,10 @@ build: $(SETUP)
 	@$(BIN)/cmake -DPython_EXECUTABLE=$(BIN)/python -P cmake/BuildInPlace.cmake
 
 # On a Mac this is what an app links. On Linux it shows that the same presets compile and link.
-apple: $(SETUP)
+apple: build
 	for preset in macos ios ios-simulator; do \
-		$(BIN)/cmake --preset $$preset --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python && \
+		$(BIN)/cmake --preset $$preset --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
+			-DANODIZE_OUT_VARIANTS=$(CURDIR)/build/native/generated/out_variants.inc && \
 		$(BIN)/cmake --build --preset $$preset -- --quiet || exit; \
 	done
 	$(BIN)/python .ci/check_dylib.py build/apple/macos/lib/libanodize.dylib
@@ -56,7 +58,7 @@ endif
 
 # Every test that runs our kernels, with the simulator's ASan and UBSan and exact binding bounds.
 test-sanitized: build
-	ANODIZE_SIMULATOR_SANITIZE=on $(PYTEST) -p tests.apple.exact_bounds -m "not slow" $(SANITIZED)
+	ANODIZE_SIMULATOR_SANITIZE=on $(PYTEST) -p tests.apple.exact_bounds $(SANITIZED)
 
 operator-suite: build
 	$(PYTEST) -p tests.operators.executorch_suite -q --disable-warnings

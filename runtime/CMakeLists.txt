@@ -5,10 +5,16 @@ file(GLOB compiler CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/metal/*.metal" "${pa
      "${package}/kernels/*.py" "${package}/ops/*.py" "${package}/payload/*.py")
 set(compile_out_variants "${PROJECT_SOURCE_DIR}/cmake/compile_out_variants.py"
                          "${generated}/program_generated.py")
-add_custom_command(
-  OUTPUT "${generated}/out_variants.inc"
-  COMMAND "${Python_EXECUTABLE}" -B ${compile_out_variants} "${generated}/out_variants.inc"
-  DEPENDS ${compiler} ${compile_out_variants})
+set(ANODIZE_OUT_VARIANTS "" CACHE FILEPATH "Another build's out_variants.inc, to reuse")
+if(ANODIZE_OUT_VARIANTS)
+  set(command "${CMAKE_COMMAND}" -E copy_if_different "${ANODIZE_OUT_VARIANTS}")
+  set(inputs "${ANODIZE_OUT_VARIANTS}")
+else()
+  set(command "${Python_EXECUTABLE}" -B ${compile_out_variants})
+  set(inputs ${compiler} ${compile_out_variants})
+endif()
+add_custom_command(OUTPUT "${generated}/out_variants.inc" DEPENDS ${inputs}
+                   COMMAND ${command} "${generated}/out_variants.inc")
 
 add_library(anodize_objects OBJECT ${sources} "${generated}/out_variants.inc")
 target_include_directories(anodize_objects PUBLIC include)

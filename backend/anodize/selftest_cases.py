@@ -95,8 +95,9 @@ def attention(dtype: torch.dtype, queries: int, keys: int, heads: int = 4, size:
 
 def functions(dtype: torch.dtype) -> Case:
     def each(x: Tensor) -> list[Tensor]:
-        unary = [F.gelu, F.silu, torch.tanh, torch.sin, torch.expm1, torch.round]
-        return [*(f(x * 8) for f in unary[:4]), *(f(x) for f in unary[4:]), x.abs() ** x, x % 0.5]
+        wide = x * 8
+        saturating = [F.gelu(wide), F.silu(wide), wide.tanh()]
+        return [*saturating, wide.sin(), x.expm1(), x.round(), x.abs() ** x, x % 0.5]
 
     return Case(f"functions, {_name(dtype)}", each, (_random(dtype, 3, 40),))
 

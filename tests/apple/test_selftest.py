@@ -78,6 +78,7 @@ def test_a_machine_with_no_gpu_is_a_failure():
 
 
 @pytest.mark.slow
+@pytest.mark.variants
 def test_every_variant_matches_its_reference_and_passes_the_lint():
     for case in variants.all_cases():
         pte = selftest.export(case)
