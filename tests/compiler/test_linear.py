@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.export import Dim
 from torchao.quantization import IntxWeightOnlyConfig, MappingType, PerAxis, PerGroup, quantize_
 
 from anodize import bitstream
+from anodize.kernels import devices
 from tests.compiler.weights import Each, exact_linear, random_linear
 from tests.support import Function, assert_matches, check, delegate, in_float64, lower
 
@@ -163,3 +165,15 @@ def test_a_scale_that_is_not_finite_is_refused_with_the_layers_name():
     model.culprit.scales[1, 0] = torch.nan
     with pytest.raises(ValueError, match="culprit has a scale that is not finite"):
         delegate(model, torch.ones(1, 32))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize(
+    "tile", sorted({*devices.APPLE.matmul_tiles, *devices.NVIDIA.matmul_tiles})
+)
+def test_every_tile_in_the_table_fits_and_is_right(tile, dtype, monkeypatch):
+    monkeypatch.setattr(devices, "NAMED_DEVICES", [])
+    monkeypatch.setattr(devices, "APPLE", replace(devices.APPLE, matmul_tiles=(tile,)))
+    check(random_linear(160, 70, dtype=dtype), torch.randn(37, 160).to(dtype))

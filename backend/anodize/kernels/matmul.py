@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from anodize.ir import index as ix
+from anodize.ir.dtypes import DType
 from anodize.ir.index import Index
 from anodize.ir.schedule import MatmulStep
 from anodize.ir.templates import LowBit
@@ -156,10 +157,7 @@ def _tiled(operands: MatmulOperands, guard: Index) -> Launch:
 def _matmul_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
     matmul = operands.matmul
     results = ix.product(map(_typical, (matmul.batch, matmul.rows, operands.columns)))
-    tiles = [
-        tile._replace(depth=max(tile.depth * 2 // matmul.staged_type.size, 32 * tile.deep))
-        for tile in device.matmul_tiles
-    ]
+    tiles = [_for_type(tile, matmul.staged_type) for tile in device.matmul_tiles]
 
     def suits(tile: MatmulTile) -> Index:
         """It is not mostly padding, and there are enough of it for a good part of the GPU."""
@@ -173,6 +171,12 @@ def _matmul_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
         )
 
     return {name.upper(): _first(tiles, suits, attrgetter(name)) for name in MatmulTile._fields}
+
+
+def _for_type(tile: MatmulTile, staged: DType) -> MatmulTile:
+    """Wider elements get a shallower stage, which takes the same memory."""
+    depth = tile.depth * 2 // staged.size
+    return tile._replace(depth=depth, deep=min(tile.deep, depth // 32))
 
 
 def _typical(size: Index) -> Index:
