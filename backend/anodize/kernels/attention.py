@@ -40,7 +40,7 @@ def launch_attention(attention: Attention, faults: list[str]) -> Iterator[Launch
         def is_crowded(device: Device) -> Index:
             """Then bandwidth is the limit, and heads should share loads rather than run abreast."""
             threads = rows * attention.heads * _splits(device, attention) * device.split_threads
-            return ix.less(2 * device.busy_threads, threads) if shared > 1 else 0
+            return ix.at_most(2 * device.busy_threads, threads) if shared > 1 else 0
 
         if (abreast := per_device(lambda d: is_split(d) * ix.negated(is_crowded(d)))) != 0:
             yield _by_query(attention, faults, abreast, "split", partials)
@@ -101,7 +101,7 @@ def _by_query(
         slices = power_of_two_above(-(-attention.largest_size // SLICE))
         threads = device.attention_threads if variant == "by query" else device.split_threads
         team = min(slices, 32, threads)
-        keys = max(device.attention_keys // (slices // team) // min(heads, 2), 1)
+        keys = max(device.attention_keys // (slices // team) // (2 if heads > 2 else 1), 1)
         return {"KEYS": keys, "TEAM": team, "THREADS": threads}
 
     tile = tile_per_device(choose)

@@ -26,6 +26,7 @@ UNBOUNDED = 2**20
 THIN_TURN = 128  # of the depth, that a SIMD group of the thin kernel takes at a time
 MAX_IDLE_PERCENT = 30  # of a team's turns along the depth
 MIN_TILED_PERCENT = 44  # of a GPU's threads, which a tile must occupy to be chosen
+MIN_TALL_TILE_DEPTH = 2048
 NARROWEST_TEAM = 8  # that still reads whole cache lines
 
 
@@ -162,6 +163,9 @@ def _matmul_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
     def suits(tile: MatmulTile) -> Index:
         """It is not mostly padding, and there are enough of it for a good part of the GPU."""
         has_rows = ix.at_most(tile.rows, 2 * _typical(matmul.rows))
+        if tile.rows > tile.columns:  # a tall tile pays only by sharing much dequantization
+            is_deep = ix.at_most(MIN_TALL_TILE_DEPTH, _typical(matmul.depth))
+            has_rows *= is_deep * isinstance(operands.right, LowBit)
         has_depth = ix.at_most(tile.depth * (tile.deep - 1), _typical(matmul.depth))
         threads = results * 32 * tile.down * tile.across * tile.deep // (tile.rows * tile.columns)
         return (
