@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from tests.support import assert_matches, check, in_float64
+from tests.support import assert_matches, check, delegate, in_float64
 
 
 class Each(nn.ModuleList):
@@ -59,6 +59,13 @@ def test_a_convolution_with_its_norm_activation_and_residual_is_one_dispatch():
 def test_small_windows_over_a_large_image(layout):
     model = Each([nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.MaxPool2d(3, 1, 1)]).half()
     check(model, torch.randn(1, 8, 47, 44).half().to(memory_format=layout))
+
+
+def test_a_dynamic_batch_keeps_its_whole_range():
+    model, batch = nn.Conv2d(3, 8, 3), {0: Dim("batch", min=1, max=32)}
+    loaded = delegate(model, torch.randn(2, 3, 5, 5), dynamic=[batch])
+    for x in (torch.randn(1, 3, 5, 5), torch.randn(32, 3, 5, 5)):
+        assert_matches(loaded(x), in_float64(model, x))
 
 
 def test_a_convolution_that_has_another_reader_is_not_changed_by_its_norm():
