@@ -5,7 +5,6 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from anodize.ir import index as ix
-from anodize.ir.dtypes import DType
 from anodize.ir.index import Index
 from anodize.ir.schedule import MatmulStep
 from anodize.ir.templates import LowBit
@@ -18,7 +17,7 @@ from anodize.kernels.devices import (
 )
 from anodize.kernels.launch import Launch
 from anodize.kernels.loops import describe, launch_loops
-from anodize.kernels.matmul_operands import MatmulOperands
+from anodize.kernels.matmul_operands import MatmulOperands, lines_are_adjacent
 
 T = TypeVar("T")
 
@@ -158,7 +157,7 @@ def _tiled(operands: MatmulOperands, guard: Index) -> Launch:
 def _matmul_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
     matmul = operands.matmul
     results = ix.product(map(_typical, (matmul.batch, matmul.rows, operands.columns)))
-    tiles = [_for_type(tile, matmul.staged_type) for tile in device.matmul_tiles]
+    tiles = [_fitted(tile, operands) for tile in device.matmul_tiles]
 
     def suits(tile: MatmulTile) -> Index:
         """It is not mostly padding, and there are enough of it for a good part of the GPU."""
@@ -177,9 +176,11 @@ def _matmul_tile(device: Device, operands: MatmulOperands) -> dict[str, Index]:
     return {name.upper(): _first(tiles, suits, attrgetter(name)) for name in MatmulTile._fields}
 
 
-def _for_type(tile: MatmulTile, staged: DType) -> MatmulTile:
-    """Wider elements get a shallower stage, which takes the same memory."""
-    depth = tile.depth * 2 // staged.size
+def _fitted(tile: MatmulTile, operands: MatmulOperands) -> MatmulTile:
+    """A stage is shallower if its elements are wide, or each take a load and so a register."""
+    depth = tile.depth * 2 // operands.matmul.staged_type.size
+    if lines_are_adjacent(operands.right):
+        depth = min(depth, 32 * tile.deep)
     return tile._replace(depth=depth, deep=min(tile.deep, depth // 32))
 
 

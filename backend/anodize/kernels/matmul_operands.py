@@ -52,8 +52,8 @@ class MatmulOperands:
             "is_all_half": int(
                 {self.matmul.staged_type, *(x.dtype for x in parameters)} == {DType.float16}
             ),
-            "rows_are_adjacent": int(_lines_are_adjacent(self.matmul.left)),
-            "columns_are_adjacent": int(_lines_are_adjacent(self.right)),
+            "rows_are_adjacent": int(lines_are_adjacent(self.matmul.left)),
+            "columns_are_adjacent": int(lines_are_adjacent(self.right)),
         }
         for name, fact in facts.items():
             method = Method(kernel)
@@ -144,7 +144,7 @@ def _fill_slice(method: Method, operand: Value, line: Sequence[Index], first: In
         method.line(f"x[lane] = {method.scalar(element)};")
 
 
-def _lines_are_adjacent(operand: Value) -> bool:
+def lines_are_adjacent(operand: Value) -> bool:
     """Whether an operand's neighbours in memory are in the next line, as after a transpose."""
     at = axes(operand.shape)
     loads = [load for load in sc.loads_in([operand.at(at)]) if not load.value.inlined]
