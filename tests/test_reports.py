@@ -67,7 +67,7 @@ def test_explain_names_each_dispatchs_module_and_types(file, monkeypatch, capsys
     (line,) = [line for line in text.splitlines() if "4-bit matmul 64x128" in line]
     assert status == 0
     assert "first" in line
-    assert "uint32 float32 -> float32" in line or "float32 uint32 -> float32" in line
+    assert "float32 uint32 -> float32" in line
 
 
 @pytest.mark.parametrize("name", ["explain", "profile"])

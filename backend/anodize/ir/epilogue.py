@@ -17,6 +17,7 @@ import numpy as np
 
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
+from anodize.ir.folding import is_static, tabulate
 from anodize.ir.index import Index, Indices
 from anodize.ir.scalar import Load
 from anodize.ir.templates import Matmul
@@ -44,7 +45,9 @@ class Section:
         rows = []
         for result in self.results:
             earlier = self.matmuls[: self.matmuls.index(result.value)]
-            rows.append(_tabulate(result.indices[2] + sum(m.columns for m in earlier), pairs))
+            row = result.indices[2] + sum(matmul.columns for matmul in earlier)
+            grids: dict[ix.Atom, np.ndarray] = dict.fromkeys(ix.variables_of(row), pairs)
+            rows.append(np.broadcast_to(tabulate(row, grids), pairs.shape))
         return np.stack(rows, axis=1).reshape(-1)[: self.columns]
 
     @property
@@ -169,24 +172,8 @@ def _is_valid(section: Section) -> bool:
             return False
     if not section.reorders:
         return True
-    if first.weight_format is None or any(ix.low(r.indices[2]) < 0 for r in section.results):
+    columns = [result.indices[2] for result in section.results]
+    if first.weight_format is None or not all(is_static(c) and ix.low(c) >= 0 for c in columns):
         return False
     rows = section.weight_rows()
     return bool(np.array_equal(np.sort(rows), np.arange(len(rows))))
-
-
-def _tabulate(index: Index, pairs: np.ndarray) -> np.ndarray:
-    """`index` for each pair, or -1 if it depends on more than divisions of the pair's number."""
-
-    def atom_values(atom: ix.Atom) -> np.ndarray:
-        if isinstance(atom, ix.Variable):
-            return pairs
-        if isinstance(atom, ix.Operation) and atom.name in ("FloorDivide", "Modulo"):
-            operands = (_tabulate(operand, pairs) for operand in atom.operands)
-            return np.asarray(ix.ARITHMETIC[atom.name](*operands))
-        return np.full_like(pairs, -1)
-
-    total = np.zeros_like(pairs)
-    for monomial, scale in ix.terms_of(index):
-        total += scale * np.prod([atom_values(atom) for atom in monomial], axis=0, dtype=np.int64)
-    return total

@@ -49,7 +49,7 @@ def precomputed(view: Value) -> Value:
         inside, element = element.indices[0], element.operands[0]
     if not isinstance(element, sc.Load) or not isinstance(source := element.value, Constant):
         return view
-    if source.dtype is not view.dtype or not all(map(_is_static, (inside, *element.indices))):
+    if source.dtype is not view.dtype or not all(map(is_static, (inside, *element.indices))):
         return view
 
     ranges = np.indices(shape, sparse=True)
@@ -60,9 +60,10 @@ def precomputed(view: Value) -> Value:
     return Constant(np.broadcast_to(data, shape).copy(), view.dtype, source.buffer.file)
 
 
-def _is_static(index: Index) -> bool:
+def is_static(index: Index) -> bool:
+    """Whether `tabulate` can work it out from its variables alone."""
     return all(
-        all(map(_is_static, atom.operands))
+        all(map(is_static, atom.operands))
         if isinstance(atom, ix.Operation)
         else isinstance(atom, ix.Variable)
         for atom in ix.atoms_of(index)

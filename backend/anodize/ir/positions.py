@@ -10,7 +10,7 @@ from anodize.ir.dtypes import DType
 from anodize.ir.graph import Graph, RangeCheck
 from anodize.ir.index import Index, Indices
 from anodize.ir.scalar import Apply, Convert, Literal, Load, Lookup, Position, Scalar
-from anodize.ir.values import Region, Source, Value, axes, resolve
+from anodize.ir.values import Region, Source, Value, axes, resolve, unrounded
 
 INT64_LIMIT = 2**63 - 1
 FAR = 2**29  # past any key, yet a few of them still add up in 32 bits
@@ -162,15 +162,10 @@ def _conditions(mask: Scalar) -> list[Scalar]:
     if isinstance(mask, Apply) and mask.function == "&" and mask.dtype is DType.boolean:
         return [term for operand in mask.operands for term in _conditions(operand)]
     if isinstance(mask, Apply) and mask.function == "?":
-        choices = tuple(_uncast(operand) for operand in mask.operands[1:])
+        choices = tuple(unrounded(operand) for operand in mask.operands[1:])
         if choices == (sc.literal(0, DType.float32), sc.literal(-float("inf"), DType.float32)):
             return _conditions(mask.operands[0])
     return [] if mask is sc.literal(True, DType.boolean) else [mask]
-
-
-def _uncast(scalar: Scalar) -> Scalar:
-    scalar = resolve(scalar)
-    return _uncast(scalar.operands[0]) if isinstance(scalar, Convert) else scalar
 
 
 def _margin(condition: Scalar) -> Index | None:

@@ -5,6 +5,7 @@ A factor that is the same along a row commutes with the product:
     (x * rsqrt(mean(x*x) + eps) * gain) @ W  =  rsqrt(mean(x*x) + eps) * ((x * gain) @ W)
 
 So a kernel that walks the row anyway adds up the statistic as it goes, and scales its results.
+Rounding on the way into the product is skipped, which only makes the result more exact.
 """
 
 import operator
@@ -15,9 +16,9 @@ from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Indices
-from anodize.ir.scalar import Apply, Convert, Load, Scalar
+from anodize.ir.scalar import Apply, Load, Scalar
 from anodize.ir.templates import Matmul
-from anodize.ir.values import Map, Reduce, axes, reductions_in, resolve
+from anodize.ir.values import Map, Reduce, axes, reductions_in, unrounded
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Factored:
 def normalized_operand(matmul: Matmul) -> Map | None:
     """The stored value that is the matmul's left operand, if it can be factored."""
     at = axes(matmul.left.shape)
-    load = _uncast(matmul.left.at(at))
+    load = unrounded(matmul.left.at(at))
     if not isinstance(load, Load) or not isinstance(load.value, Map):
         return None
     factored = factor(matmul, at)
@@ -49,7 +50,7 @@ def normalized_operand(matmul: Matmul) -> Map | None:
 
 
 def factor(matmul: Matmul, at: Indices) -> Factored | None:
-    load = _uncast(matmul.left.at(at))
+    load = unrounded(matmul.left.at(at))
     assert isinstance(load, Load)
     factors = _factors(load.value.definition(load.indices))
     scales = [factor for factor in factors if reductions_in([factor])]
@@ -66,18 +67,10 @@ def factor(matmul: Matmul, at: Indices) -> Factored | None:
     return Factored(reduce(operator.mul, others), reduce(operator.mul, scales), total, term)
 
 
-def _uncast(scalar: Scalar) -> Scalar:
-    """Rounding on the way into a product is skipped, which only makes the result more exact."""
-    scalar = resolve(scalar)
-    if isinstance(scalar, Convert) and scalar.dtype.is_float and scalar.operands[0].dtype.is_float:
-        return _uncast(scalar.operands[0])
-    return scalar
-
-
 def _factors(scalar: Scalar) -> list[Scalar]:
     if not reductions_in([scalar]):
         return [scalar]
-    node = _uncast(scalar)
+    node = unrounded(scalar)
     if isinstance(node, Apply) and node.dtype.is_float and node.function in ("*", "/"):
         left, right = node.operands
         return _factors(left) + (_factors(right) if node.function == "*" else [1 / right])

@@ -303,6 +303,18 @@ def resolve(scalar: Scalar) -> Scalar:
     return scalar
 
 
+def unrounded(scalar: Scalar) -> Scalar:
+    """Looks through conversions from one float type to another as well."""
+    scalar = resolve(scalar)
+    if (
+        isinstance(scalar, sc.Convert)
+        and scalar.dtype.is_float
+        and scalar.operands[0].dtype.is_float
+    ):
+        return unrounded(scalar.operands[0])
+    return scalar
+
+
 def reductions_in(scalars: Sequence[Scalar]) -> list[Load]:
     """The reductions that evaluating `scalars` computes on the way, innermost first."""
     loads = sc.loads_in(scalars)
