@@ -1,8 +1,9 @@
 // Feeds the GPU's 8x8 matrix instructions, through threadgroup memory and each lane's elements.
 //
-// A lane holds two neighbours in a line of a block, as on every Apple GPU. Metal does not say which
-// two, so that is looked up. The order of a sum's terms is free, and is chosen to make loads wide:
-// 32 of depth take four steps, and in step i position p of the blocks stands for element 4p + i.
+// A lane is assumed to hold two neighbours in a line of a block, as in MLX's kernels. Metal does
+// not say which two, so that is looked up. The order of a sum's terms is free, and is chosen to
+// make loads wide: 32 of depth take four steps, and in step i position p of the blocks stands for
+// element 4p + i.
 
 #include "weights.metal"
 
