@@ -1,11 +1,11 @@
 """One dispatch, and the source of its kernel."""
 
 import re
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, ClassVar
 
 from anodize.ir import index as ix
 from anodize.ir.dtypes import DType
@@ -40,13 +40,27 @@ class Binding:
 
 
 @dataclass(frozen=True)
+class KernelSource:
+    """Iterating gives the parts in order, which a payload stores once each."""
+
+    files: tuple[str, ...]  # of `metal/`; they use no macro of a launch
+    operands: str  # the generated struct
+    entry_point: str
+
+    OWN_NAMES: ClassVar = ("Operands", "Template")  # what those two declare, beside the entry
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self.files, self.operands, self.entry_point))
+
+
+@dataclass(frozen=True)
 class Replacement:
     """A kernel that runs instead of a launch's own, on the terms that the schema gives."""
 
     condition: Index
     msl_version: int
     entry: str
-    source: tuple[str, ...]
+    source: KernelSource
     probe_entry: str
     probe_source: tuple[str, ...]
 
@@ -54,7 +68,7 @@ class Replacement:
 @dataclass(frozen=True)
 class Launch:
     entry: str
-    source: tuple[str, ...]  # to be concatenated: files, the generated methods, the entry point
+    source: KernelSource
     macros: Mapping[str, Index]
     bindings: Mapping[Buffer, Binding]
     parameters: tuple[Index, ...]
@@ -148,10 +162,11 @@ class KernelBuilder:
             extents,
         )
 
-    def source(self, family: str, template: str) -> tuple[str, ...]:
+    def source(self, family: str, template: str) -> KernelSource:
         names = (f"{family}.metal", *self._headers, "functions.metal")
         written = dict.fromkeys(text for name in names for text in library(name))
-        return (*written, self._operands(), self._entry_point(f"anodize_{family}", template))
+        entry_point = self._entry_point(f"anodize_{family}", template)
+        return KernelSource(tuple(written), self._operands(), entry_point)
 
     def _fields(self) -> list[str]:
         fields = [

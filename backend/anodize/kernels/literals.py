@@ -20,14 +20,15 @@ _MOST_DIFFERENCES = 8
 def share_kernels(launches: Sequence[Launch]) -> list[Launch]:
     alike: dict[object, list[int]] = defaultdict(list)
     for position, launch in enumerate(launches):
+        source = launch.source
         # Then the generated methods are all in one struct, which has the parameters.
-        if launch.parameters and launch.source[-2].count("struct ") == 1:
-            code, _ = _split(launch.source[-2])
-            others = (launch.source[:-2], launch.source[-1], *launch.macros.items())
+        if launch.parameters and source.operands.count("struct ") == 1:
+            code, _ = _split(source.operands)
+            others = (source.files, source.entry_point, *launch.macros.items())
             alike[code, len(launch.parameters), others].append(position)
     result = list(launches)
     for positions in alike.values():
-        numbers = {_split(launches[position].source[-2])[1] for position in positions}
+        numbers = {_split(launches[position].source.operands)[1] for position in positions}
         differing = [n for n, each in enumerate(zip(*numbers, strict=True)) if len(set(each)) > 1]
         if 0 < len(differing) <= _MOST_DIFFERENCES:
             for position in positions:
@@ -43,7 +44,7 @@ def _split(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def _with_parameters(launch: Launch, differing: Sequence[int]) -> Launch:
-    code, numbers = _split(launch.source[-2])
+    code, numbers = _split(launch.source.operands)
     spelled = [f"{number}f" for number in numbers]
     for slot, n in enumerate(differing, len(launch.parameters)):
         spelled[n] = f"as_type<float>(parameters[{slot}])"
@@ -52,7 +53,7 @@ def _with_parameters(launch: Launch, differing: Sequence[int]) -> Launch:
     other = launch.replacement
     return replace(
         launch,
-        source=(*launch.source[:-2], text, launch.source[-1]),
+        source=replace(launch.source, operands=text),
         parameters=(*launch.parameters, *bits),
-        replacement=other and replace(other, source=(*other.source[:-2], text, other.source[-1])),
+        replacement=other and replace(other, source=replace(other.source, operands=text)),
     )

@@ -10,7 +10,7 @@ from anodize.ir.dtypes import DType
 from anodize.ir.graph import Argument, Check, Graph
 from anodize.ir.index import Index
 from anodize.ir.values import Buffer, Region, Source, Value
-from anodize.kernels.launch import Launch
+from anodize.kernels.launch import KernelSource, Launch
 from anodize.kernels.plan import Plan, plan
 from anodize.kernels.target import Target
 from anodize.ops.family import NO_KERNEL, Call, Family
@@ -65,13 +65,12 @@ def all_variants(family: Family, target: Target) -> Iterator[Variant]:
 
 
 def _specialized(launch: Launch, constants: set[Index]) -> Launch:
-    *library, generated, entry = launch.source
-    macros = dict(launch.macros)
+    operands, macros = launch.source.operands, dict(launch.macros)
     for position, parameter in enumerate(launch.parameters):
         if parameter in constants:
             macros[f"PARAMETER{position}"] = parameter
-            generated = generated.replace(f"parameters[{position}]", f"PARAMETER{position}")
-    return replace(launch, source=(*library, generated, entry), macros=macros)
+            operands = operands.replace(f"parameters[{position}]", f"PARAMETER{position}")
+    return replace(launch, source=replace(launch.source, operands=operands), macros=macros)
 
 
 def join(variants: Sequence[Variant]) -> Plan:
@@ -127,12 +126,18 @@ def _shared_scratch(variants: Sequence[Variant]) -> dict[Buffer, Buffer]:
     return shared
 
 
+class _InParagraphs(KernelSource):
+    """A payload stores each distinct text once, and variants differ in only a few paragraphs."""
+
+    def __iter__(self) -> Iterator[str]:
+        paragraphs = (f"{paragraph}\n\n" for paragraph in self.operands.split("\n\n"))
+        return iter((*self.files, *paragraphs, self.entry_point))
+
+
 def _guarded(launch: Launch, is_chosen: Index, scratch: Mapping[Buffer, Buffer]) -> Launch:
-    *library, generated, entry = launch.source
     return replace(
         launch,
-        # A payload stores each distinct text once, and variants differ in only a few paragraphs.
-        source=(*library, *(f"{paragraph}\n\n" for paragraph in generated.split("\n\n")), entry),
+        source=_InParagraphs(**vars(launch.source)),
         bindings={scratch.get(buffer, buffer): use for buffer, use in launch.bindings.items()},
         guard=ix.select(is_chosen, launch.guard, 0),
         label=launch.entry,
