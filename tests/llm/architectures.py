@@ -114,6 +114,7 @@ _OWN = {
     "lfm2_moe": {**_CONVOLVING, "num_dense_layers": 1},
     "mamba2": {"head_dim": 32},
     "qwen4_exp_text": {"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
     "zamba": {

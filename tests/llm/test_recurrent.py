@@ -38,6 +38,7 @@ SETTINGS = {
         "chunk_size": 8,
     },
     "mamba": {"state_size": 8},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "attention_window_size": 6},
 }
 MAIN = ["qwen3_5_text", "lfm2", "granitemoehybrid"]
 FAMILIES = [pytest.param(kind, marks=[pytest.mark.slow] * (kind not in MAIN)) for kind in SETTINGS]

@@ -22,6 +22,7 @@ from anodize.llm.decoder import Decoder, without_values
 from anodize.llm.experts import stacks, using_experts
 from anodize.llm.float32 import Float32Math, Unrounded
 from anodize.llm.memory import row_slices
+from anodize.llm.numbers import metal_numbers
 from anodize.llm.precision import widened_vectors
 from anodize.llm.ranges import RangeWatcher, overflow
 
@@ -105,7 +106,10 @@ def _check_tracing(decoder: Decoder) -> None:
 
 
 def _check_last_positions(model: PreTrainedModel, tokens: Tensor, context: int) -> None:
-    """A decoder tells a model where it is through `position_ids` alone, which must be enough."""
+    """A decoder tells a model where it is through `position_ids` alone, which must be enough.
+
+    So must float32, for the angles of RoPE.
+    """
     start = context - tokens.shape[1]
 
     class LateCache(DynamicCache):
@@ -120,12 +124,12 @@ def _check_last_positions(model: PreTrainedModel, tokens: Tensor, context: int) 
     given = {"position_ids": torch.arange(start, context)[None], "attention_mask": tokens >= 0}
     with using_attention(model, "eager"), using_experts(model, "eager"), Float32Math(), Unrounded():
         expected = model(tokens, cache=LateCache(config=model.config), use_cache=True, **given)
-        with rope.steady_rope(model):
+        with rope.steady_rope(model), metal_numbers(model):
             actual = model(tokens, use_cache=False, **given)
     if not _agree(actual.logits, expected.logits):
         raise InputError(
             f"within a context of {context} its layers change with a count of tokens that they "
-            "keep themselves; a shorter context may export"
+            "keep themselves, or its positions need float64; a shorter context may export"
         )
 
 

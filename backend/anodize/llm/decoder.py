@@ -28,6 +28,7 @@ from anodize.ir.context import POSITION_AXIS
 from anodize.llm import indexed, last_rows, recurrent, rope
 from anodize.llm.attention import cached_attention
 from anodize.llm.experts import using_experts
+from anodize.llm.numbers import metal_numbers
 from anodize.llm.precision import mixed_precision, widened_vectors
 from anodize.llm.states import Call, Horizon, LayerState, Plan, Rollback, SavedBuffer
 from anodize.llm.weights import PackedWeight
@@ -42,6 +43,7 @@ _HOOKS = (
     rope.steady_rope,
     recurrent.recurrent_layers,
     indexed.without_indexers,
+    metal_numbers,
 )
 # The values of a configuration's `layer_types` that the hooks cover.
 _LAYER_TYPES = {

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from anodize.errors import InputError
-from anodize.llm.patching import replacing
+from anodize.llm.patching import overriding, replacing
 
 LAYER_TYPE = "indexed_attention"
 
@@ -46,12 +46,9 @@ def without_indexers(model: PreTrainedModel) -> Iterator[None]:
         return
     indexers = [part for name, part in model.named_modules() if name.endswith(".indexer")]
     masks = ("create_compression_mask", "build_attention_mask_from_topk")
-    for indexer in indexers:
+    with (
         # Some callers unpack a pair, and the others only hand the result on.
-        vars(indexer)["forward"] = lambda *_, **__: ((), ())
-    try:
-        with replacing(model, dict.fromkeys(masks, lambda *_, **__: None)):
-            yield
-    finally:
-        for indexer in indexers:
-            del vars(indexer)["forward"]
+        overriding("forward", dict.fromkeys(indexers, lambda *_, **__: ((), ()))),
+        replacing(model, dict.fromkeys(masks, lambda *_, **__: None)),
+    ):
+        yield

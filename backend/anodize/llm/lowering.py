@@ -16,6 +16,7 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from anodize.lowering.registry import lowering_for
 from anodize.partitioner import AnodizePartitioner, NotDelegatedError
 
 
@@ -26,7 +27,13 @@ def lower(
     try:
         return _lower_whole(programs, partitioner)
     except NotDelegatedError:
-        return to_edge_transform_and_lower(dict(programs), partitioner=[partitioner])
+        # ExecuTorch refuses an operator outside its core set even if the delegate would take it.
+        nodes = (node for program in programs.values() for node in program.graph.nodes)
+        ours = {node.target for node in nodes if lowering_for(node.target)}
+        config = EdgeCompileConfig(_core_aten_ops_exception_list=list(ours))
+        return to_edge_transform_and_lower(
+            dict(programs), partitioner=[partitioner], compile_config=config
+        )
 
 
 def _lower_whole(

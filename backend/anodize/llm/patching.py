@@ -24,3 +24,15 @@ def replacing(model: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> 
     finally:
         for file, name, original in originals:
             file[name] = original
+
+
+@contextmanager
+def overriding(method: str, functions: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Each module gets its function, which takes no `self`, in place of its class's method."""
+    for module, function in functions.items():
+        vars(module)[method] = function
+    try:
+        yield
+    finally:
+        for module in functions:
+            del vars(module)[method]

@@ -1,11 +1,11 @@
-"""Layers that carry a state of a fixed size: short convolutions, the delta rule and Mamba.
+"""Layers that carry a state of a fixed size: short convolutions and linear recurrences.
 
-transformers has no registry for them. Each modelling file has functions of the same names, and
-those are replaced while a `Decoder` runs.
+transformers has no registry for them. Each modelling file has functions or methods of the same
+names, and those are replaced while a `Decoder` runs.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
-from anodize.llm.patching import modelling_files, replacing
+from anodize.llm.patching import modelling_files, overriding, replacing
 from anodize.llm.states import Call, LayerState, Rollback, current_call
 from anodize.ops.recurrence import recurrence
 
@@ -166,6 +166,15 @@ def _mamba_scan(
     return outputs if z is None else outputs * functional.silu(z)
 
 
+def _diagonal_scan(
+    hidden_states: Tensor, recurrent_gate: Tensor, **_: object
+) -> tuple[Tensor, None]:
+    """`state = gate * state + x` in each channel of [1, tokens, channels], as in an RG-LRU."""
+    x, gate = hidden_states.transpose(0, 1), recurrent_gate.transpose(0, 1)
+    ones = x.new_ones(x.shape[0], 1, 1)
+    return _recur(ones, ones, x, gate[..., None], ones).transpose(0, 1), None
+
+
 _SCANS: dict[str, Callable[..., Any]] = {
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
@@ -174,7 +183,24 @@ _SCANS: dict[str, Callable[..., Any]] = {
 }
 
 
-def recurrent_layers(model: PreTrainedModel) -> AbstractContextManager[None]:
+@contextmanager
+def recurrent_layers(model: PreTrainedModel) -> Iterator[None]:
+    diagonal = [module for module in model.modules() if hasattr(module, "_rnn_scan")]
     has_matrices = any(name in file for file in modelling_files(model) for name in _SCANS)
-    rollback = _MATRIX_ROLLBACK if has_matrices else _CONVOLUTION_ROLLBACK
-    return replacing(model, {"causal_conv1d_forward": partial(_convolve, rollback), **_SCANS})
+    rollback = _MATRIX_ROLLBACK if has_matrices or diagonal else _CONVOLUTION_ROLLBACK
+    convolve = partial(_convolve, rollback)
+    padded = [module for module in model.modules() if _is_padded_to_be_causal(module)]
+    with (
+        replacing(model, {"causal_conv1d_forward": convolve, **_SCANS}),
+        overriding("forward", {module: partial(convolve, module) for module in padded}),
+        overriding("_rnn_scan", dict.fromkeys(diagonal, _diagonal_scan)),
+    ):
+        yield
+
+
+def _is_padded_to_be_causal(module: nn.Module) -> bool:
+    """Its caller keeps only as many outputs as there are tokens, and those see no later one."""
+    if type(module) is not nn.Conv1d or (module.stride, module.dilation) != ((1,), (1,)):
+        return False
+    is_depthwise = module.groups == module.in_channels == module.out_channels
+    return is_depthwise and module.padding == (module.kernel_size[0] - 1,)
