@@ -43,19 +43,42 @@ Cache::Start Cache::start_for(Tokens text) const {
   return start;
 }
 
-Status Cache::go_back(Tokens text) {
-  const Start start = start_for(text);
+void Cache::go_back(Start start) {
   if (start.checkpoint) {
-    PASS(wait(latest_));
+    if (wait(latest_) != ANODIZE_OK) {
+      return;  // the cache is empty now
+    }
     copy_in(start.checkpoint->furthest, false, start.checkpoint->bytes.data());
-    furthest_ = start.checkpoint->furthest;
-  } else if (start.position == 0) {
-    furthest_ = 0;
+    furthest_ = dropped_ = start.checkpoint->furthest;
+  } else if (start.position == 0 && furthest_ > 0 && overwrites()) {
+    // A short text would leave some of the old one in the states.
+    clear();
   }
   tokens_.resize(start.position);
   has_logits_ = false;
   std::erase_if(checkpoints_, [&](const Checkpoint& each) { return each.length > start.position; });
-  return ANODIZE_OK;
+}
+
+void Cache::drop_all_but(Tokens text) {
+  // A pass that ran ahead of the last reply may have failed since, which is no fault of this text.
+  settle();
+  if (std::ranges::mismatch(tokens_, text).in1 == tokens_.end()) {
+    return;
+  }
+  dropped_ = furthest_;
+  go_back(start_for(text));
+  if (!overwrites()) {
+    furthest_ = dropped_ = tokens_.size();
+  }
+}
+
+void Cache::leave_dropped_text() {
+  settle();
+  std::erase_if(checkpoints_, [](const Checkpoint& each) { return each.furthest > each.length; });
+  if (dropped_ > tokens_.size()) {
+    go_back(checkpoints_.empty() ? Start{0, nullptr}
+                                 : Start{checkpoints_.back().length, &checkpoints_.back()});
+  }
 }
 
 Status Cache::compute(Tokens text, Tokens draft, size_t checkpoint,
@@ -63,7 +86,7 @@ Status Cache::compute(Tokens text, Tokens draft, size_t checkpoint,
   if (draft.empty() && has_logits_after(text)) {
     return ANODIZE_OK;
   }
-  PASS(go_back(text));
+  go_back(start_for(text));
   const bool needs_checkpoints = model_->rollback && model_->rollback->positions < model_->context;
   while (true) {
     const size_t done = tokens_.size();
@@ -160,7 +183,7 @@ Status Cache::clearing_on_failure(Status status) {
 void Cache::clear() {
   anodize_stream_reset(stream_);
   tokens_.clear();
-  furthest_ = 0;
+  furthest_ = dropped_ = 0;
   has_logits_ = false;
   checkpoints_.clear();
 }

@@ -31,6 +31,9 @@ class Cache {
   // How many tokens can be added now and taken back later, at no cost.
   size_t undoable() const;
 
+  // Gives up what `text` does not begin with, so that no saved file will hold it.
+  void drop_all_but(Tokens text);
+
   // Submits passes, up to the one that gives the logits after `text` and after each token of
   // `draft`. It keeps a checkpoint if it comes by that position.
   Status compute(Tokens text, Tokens draft, size_t checkpoint, std::atomic<bool>& is_cancelled);
@@ -60,7 +63,11 @@ class Cache {
     const Checkpoint* checkpoint;
   };
   Start start_for(Tokens text) const;
-  Status go_back(Tokens text);
+  void go_back(Start start);
+  // Whether some state has no slot of its own for each position.
+  bool overwrites() const { return count_bytes(1, false) > 0; }
+  // Goes back, if it must, to where no state or checkpoint has a trace of dropped text.
+  void leave_dropped_text();
   Status pass(Tokens tokens, size_t rows);
   Status keep_checkpoint();
   Status wait(uint64_t ticket);
@@ -82,6 +89,7 @@ class Cache {
 
   std::vector<int32_t> tokens_;  // whose passes have been submitted
   size_t furthest_ = 0;          // the most tokens since the last start at position 0
+  size_t dropped_ = 0;           // until tokens_ is this long, states may hold dropped text
   bool has_logits_ = false;      // one row, after all of tokens_
   std::vector<float> host_logits_;
   std::vector<Checkpoint> checkpoints_;  // shortest first, all of them prefixes of tokens_

@@ -87,7 +87,7 @@ uint64_t SavedSession::file_length(const Cache& cache, const Header& header) {
 
 Status SavedSession::save(Cache& cache, const char* path, std::span<const uint8_t> note) {
   EXPECT(!cache.model().is_own_file(path), BAD_FILE, "cannot write %s: it is the model", path);
-  cache.settle();
+  cache.leave_dropped_text();
   const Checkpoint none;
   const Checkpoint& checkpoint = cache.checkpoints_.empty() ? none : cache.checkpoints_.back();
   Header header{{},
@@ -168,6 +168,7 @@ Status SavedSession::restore(Cache& cache, const char* path, std::vector<uint8_t
   PASS(check(cache, file.bytes, path, header));
 
   cache.settle();
+  cache.go_back({0, nullptr});
   const uint8_t* next = file.bytes.data() + sizeof header;
   const auto take = [&](size_t length) {
     return std::span(std::exchange(next, next + length), length);
@@ -179,8 +180,7 @@ Status SavedSession::restore(Cache& cache, const char* path, std::vector<uint8_t
   note.assign(noted.begin(), noted.end());
   cache.copy_in(header.furthest, true, take(cache.count_bytes(header.furthest, true)).data());
   cache.furthest_ = header.furthest;
-  cache.has_logits_ = false;
-  cache.checkpoints_.clear();
+  cache.dropped_ = 0;
   if (header.checkpoint_length > 0) {
     const auto kept = take(cache.count_bytes(header.checkpoint_furthest, false));
     cache.checkpoints_.push_back(

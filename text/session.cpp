@@ -18,6 +18,9 @@ namespace {
 constexpr float kColdest = 1e-20f;
 constexpr float kHottest = 1e20f;
 
+// Forgetting makes the model read all that is left again, so it frees room for more than one turn.
+constexpr double kShareKept = 0.75;
+
 // SplitMix64's output function.
 uint64_t mixed(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
@@ -61,17 +64,17 @@ Status Session::check_text(Tokens text) const {
 }
 
 Status Session::start(Tokens prompt, const AnodizeRequest& request) {
-  PASS(check_text(prompt));
   PASS(check_request(request));
+  AnodizePrompt kept = {prompt.data(), prompt.size(), request.checkpoint};
+  int32_t turns = 0;
+  if (prompt.size() > cache.model().context) {
+    PASS(forget(request, 0, kept, turns));
+  }
+  PASS(check_text({kept.tokens, kept.count}));
   is_cancelled = false;
-  // A pass that ran ahead of the last reply may have failed since, which is no fault of this one.
-  cache.settle();
 
   Reply& reply = reply_.emplace(Reply{});
   reply.request = request;
-  if (request.checkpoint == 0 || request.checkpoint >= prompt.size()) {
-    reply.request.checkpoint = prompt.size() - 1;
-  }
   reply.stop_tokens.assign(request.stop_tokens, request.stop_tokens + request.stop_token_count);
   reply.unbanned.assign(cache.model().mask_words(), ~0u);
   for (int32_t token : Tokens(request.banned_tokens, request.banned_token_count)) {
@@ -79,13 +82,66 @@ Status Session::start(Tokens prompt, const AnodizeRequest& request) {
       reply.unbanned[token / 32] &= ~(1u << token % 32);
     }
   }
-  reply.text.assign(prompt.begin(), prompt.end());
-  reply.given = prompt.size();
-  lookup_.start(prompt);
-
   statistics = {};
-  statistics.prompt_tokens = static_cast<int32_t>(prompt.size());
-  statistics.reused_tokens = static_cast<int32_t>(cache.reusable(prompt));
+  take_prompt(kept, turns);
+  return ANODIZE_OK;
+}
+
+// Puts `prompt` before the reply so far, in place of any earlier one.
+void Session::take_prompt(const AnodizePrompt& prompt, int32_t forgotten_turns) {
+  Reply& reply = *reply_;
+  std::vector<int32_t> text(prompt.count + statistics.reply_tokens);
+  std::copy_n(prompt.tokens, prompt.count, text.data());
+  std::copy_n(reply.text.data() + statistics.prompt_tokens, statistics.reply_tokens,
+              text.data() + prompt.count);
+  reply.text = std::move(text);
+  reply.given = reply.text.size();
+  const bool has_checkpoint = 0 < prompt.checkpoint && prompt.checkpoint < prompt.count;
+  reply.request.checkpoint = has_checkpoint ? prompt.checkpoint : prompt.count - 1;
+  cache.drop_all_but(reply.text);
+  lookup_.start(reply.text);
+  statistics.prompt_tokens = static_cast<int32_t>(prompt.count);
+  statistics.reused_tokens =
+      static_cast<int32_t>(std::min(cache.reusable(reply.text), prompt.count));
+  statistics.forgotten_turns = forgotten_turns;
+}
+
+// Raises `turns` to the fewest that leave enough room, or else to all that may go, and sets
+// `prompt` to what is left. If no more may go, it changes neither.
+Status Session::forget(const AnodizeRequest& request, size_t reply_tokens, AnodizePrompt& prompt,
+                       int32_t& turns) const {
+  if (!request.forget || turns >= request.old_turns) {
+    return ANODIZE_OK;
+  }
+  const auto ask = [&](int32_t count) -> Status {
+    prompt = {};
+    request.forget(request.forget_context, count, &prompt);
+    EXPECT(prompt.tokens && prompt.count > 0, BAD_ARGUMENT, "`forget` gave no prompt");
+    return ANODIZE_OK;
+  };
+  ++turns;
+  for (int32_t most = request.old_turns; turns < most;) {
+    const int32_t middle = turns + (most - turns) / 2;
+    PASS(ask(middle));
+    if (prompt.count + reply_tokens <= kShareKept * cache.model().context) {
+      most = middle;
+    } else {
+      turns = middle + 1;
+    }
+  }
+  return ask(turns);
+}
+
+// For a reply that has filled the context.
+Status Session::make_room() {
+  AnodizePrompt kept = {};
+  int32_t turns = statistics.forgotten_turns;
+  PASS(forget(reply_->request, statistics.reply_tokens, kept, turns));
+  if (kept.count == 0 || kept.count + statistics.reply_tokens > cache.model().context) {
+    return ANODIZE_CONTEXT_FULL;
+  }
+  PASS(check_text({kept.tokens, kept.count}));
+  take_prompt(kept, turns);
   return ANODIZE_OK;
 }
 
@@ -100,7 +156,7 @@ Status Session::next(const uint32_t* allowed, int32_t& token) {
     return ANODIZE_TOKEN_LIMIT;
   }
   if (reply.given > cache.model().context) {
-    return ANODIZE_CONTEXT_FULL;
+    PASS(make_room());
   }
   EXPECT(!is_cancelled.exchange(false), CANCELLED, "the reply was cancelled");
 
@@ -128,6 +184,7 @@ Status Session::logits(Tokens text, float* logits) {
   PASS(check_text(text));
   give_up_reply();
   EXPECT(!is_cancelled.exchange(false), CANCELLED, "the call was cancelled");
+  cache.drop_all_but(text);
   PASS(cache.compute(text, {}, 0, is_cancelled));
   std::span<const float> found;
   PASS(cache.read_logits(found));

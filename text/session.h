@@ -37,6 +37,10 @@ class Session {
   };
 
   Status check_text(Tokens text) const;
+  Status forget(const AnodizeRequest& request, size_t reply_tokens, AnodizePrompt& prompt,
+                int32_t& turns) const;
+  Status make_room();
+  void take_prompt(const AnodizePrompt& prompt, int32_t forgotten_turns);
   Status choose(const uint32_t* allowed);
   Status choose_on_gpu(const uint32_t* allowed, std::vector<int32_t>& draft);
   Status choose_on_host(const uint32_t* allowed);

@@ -177,6 +177,43 @@ def test_a_reply_ends_at_a_stop_token_its_limit_or_the_context(model):
     assert session.next() == (Status.END_TOKEN, expected[4])
 
 
+SYSTEM = some_tokens(4, start=300)
+TURNS = [some_tokens(10, start) for start in range(0, 70, 10)]
+
+
+def without(turns, count=7):
+    return SYSTEM + [token for turn in TURNS[turns:count] for token in turn], 0
+
+
+def test_a_full_context_drops_the_fewest_turns_that_free_a_quarter_of_it(model):
+    session = Session(model)
+    session.start(without(0)[0], (), forget=without, old_turns=6)
+    # 44 tokens are the most that fit in 48. The 21st token of the reply then fills the context.
+    assert (session.counts().forgotten_turns, session.counts().prompt_tokens) == (3, 44)
+    tokens, ending = rest_of_reply(session)
+    expected = []
+    for turns, length in [(3, 21), (5, 20), (6, 10)]:
+        expected += greedy("full", without(turns)[0] + expected, length)
+    assert (tokens, ending) == (expected, Status.CONTEXT_FULL)
+    assert session.counts().forgotten_turns == 6
+
+
+def test_a_reply_goes_on_after_a_failure_to_forget(model):
+    failures = [KeyError("template")]
+
+    def forget(turns):
+        if failures:
+            raise failures.pop()
+        return without(turns, 6)
+
+    session, (prompt, _) = Session(model), without(0, 6)
+    session.start(prompt, (), max_tokens=3, forget=forget, old_turns=5)
+    first = session.next()[1]
+    with pytest.raises(KeyError, match="template"):
+        session.next()
+    assert rest_of_reply(session)[0] == greedy("full", [*without(2, 6)[0], first], 2)
+
+
 @pytest.mark.parametrize(
     ("prompt", "request_", "cause"),
     [
@@ -185,6 +222,8 @@ def test_a_reply_ends_at_a_stop_token_its_limit_or_the_context(model):
         ([2**32], {}, "outside the vocabulary"),
         ([2] * (CONTEXT + 1), {}, "more than the context"),
         ([2], {"temperature": float("nan")}, "temperature"),
+        ([2] * 99, {"forget": lambda _: ([2] * 98, 0), "old_turns": 3}, "has 98 tokens"),
+        ([2] * 99, {"forget": lambda _: ([], 0), "old_turns": 1}, "gave no prompt"),
         ([2], {"top_k": -1}, "top-k"),
         ([2], {"top_p": 0}, "top-p"),
         ([2], {"min_p": 2}, "min-p"),

@@ -111,3 +111,38 @@ def test_a_conversation_moves_between_contexts_that_can_hold_it(file_of, model_o
         assert_holds(session, kind, PROMPT[:MESSAGES_END] + TURN)
     with pytest.raises(InputError, match=r"needs a context of 2\d tokens, .* opened with 10"):
         Session(Model(file_of(kind), context=10)).restore(path)
+
+
+@pytest.mark.parametrize(
+    ("kept", "dropped", "added"), [(0, 30, 2), (5, 6, 1), (18, 30, 1), (30, 3, 1), (30, 7, 2)]
+)
+@pytest.mark.parametrize("replies", [False, True])
+def test_a_saved_file_holds_nothing_of_dropped_text(
+    model_of, kind, tmp_path, kept, dropped, added, replies
+):
+    text, path = some_tokens(kept) + TURN[:added], tmp_path / "saved"
+
+    def saved(secret):
+        session = Session(model_of(kind))
+        reply(session, some_tokens(kept) + [secret] * dropped, 1, checkpoint=MESSAGES_END)
+        session.start(text, (), max_tokens=1)
+        if replies:
+            session.next()
+        session.save(path, b"")
+        assert_holds(session, kind, text + TURN)
+        return path.read_bytes()
+
+    assert saved(7) == saved(8)
+    restored = Session(model_of(kind))
+    restored.restore(path)
+    assert_holds(restored, kind, text + TURN)
+
+
+def test_a_text_that_has_outgrown_a_dropped_one_is_saved_whole(model_of, kind, tmp_path):
+    session, restored = Session(model_of(kind)), Session(model_of(kind))
+    reply(session, PROMPT + TURN[::-1][:3], 1)
+    text = PROMPT + TURN + reply(session, PROMPT + TURN, 4)
+    session.save(tmp_path / "saved", b"")
+    restored.restore(tmp_path / "saved")
+    reply(restored, text, 1)
+    assert computed(restored) == 1

@@ -260,6 +260,18 @@ def test_a_full_context_forgets_old_turns_but_not_the_system_prompt(model):
     assert len(conversation.messages) == 3
 
 
+def test_forgetting_keeps_a_developers_message_and_the_rules_of_a_reply(model):
+    endless(model)
+    model.description.generation_config["no_repeat_ngram_size"] = 2
+    rule = {"role": "developer", "content": "Be brief."}
+    turn = [{"role": "user", "content": "x " * 9}, {"role": "assistant", "content": "y"}]
+    conversation = Conversation(model, messages=[rule, *turn * 500], forget=True)
+    say(conversation, "Go on", CONTEXT // 2)
+    assert conversation.statistics.reply_tokens == CONTEXT // 2
+    assert conversation.messages[0] == rule
+    assert conversation.messages[-2]["content"] == "Go on"
+
+
 @pytest.mark.parametrize(
     ("options", "settings"),
     [

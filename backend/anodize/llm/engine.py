@@ -21,6 +21,8 @@ from anodize.errors import InputError
 
 # Changes the logits in place, given the text so far.
 Adjust = Callable[[list[int], torch.Tensor], None]
+# Gives the prompt without that many of its oldest turns, and the place of its checkpoint.
+Forget = Callable[[int], tuple[list[int], int]]
 
 _Tokens = POINTER(c_int32)
 _Adjust = ctypes.CFUNCTYPE(None, c_void_p, _Tokens, c_size_t, POINTER(c_float))
@@ -56,6 +58,13 @@ class _Info(ctypes.Structure):
     )
 
 
+class _Prompt(ctypes.Structure):
+    _fields_ = (("tokens", _Tokens), ("count", c_size_t), ("checkpoint", c_size_t))
+
+
+_Forget = ctypes.CFUNCTYPE(None, c_void_p, c_int32, POINTER(_Prompt))
+
+
 class _Request(ctypes.Structure):
     _fields_ = (
         ("temperature", c_float),
@@ -73,6 +82,9 @@ class _Request(ctypes.Structure):
         ("checkpoint", c_size_t),
         ("adjust", _Adjust),
         ("adjust_context", c_void_p),
+        ("forget", _Forget),
+        ("forget_context", c_void_p),
+        ("old_turns", c_int32),
     )
 
 
@@ -88,6 +100,7 @@ class Counts(ctypes.Structure):
         ("reply_seconds", c_double),
         ("drafted_tokens", c_int32),
         ("accepted_tokens", c_int32),
+        ("forgotten_turns", c_int32),
     )
 
 
@@ -158,6 +171,7 @@ class Session:
         stop_tokens: Collection[int],
         banned_tokens: Collection[int] = (),
         adjust: Adjust | None = None,
+        forget: Forget | None = None,
         **numbers: Any,
     ) -> None:
         """`numbers` are the other fields of AnodizeRequest."""
@@ -166,24 +180,25 @@ class Session:
             setattr(request, name, value)
         request.stop_tokens, request.stop_token_count = array(stop_tokens)
         request.banned_tokens, request.banned_token_count = array(banned_tokens)
-        callback = adjust and _wrap(adjust, self._model.vocabulary, self._failures)
-        if callback:
-            request.adjust = callback
+        if adjust:
+            adjusting = _adjusting(adjust, self._model.vocabulary)
+            request.adjust = _Adjust(_guarded(adjusting, self._failures))
+        if forget:
+            request.forget = _Forget(_guarded(_forgetting(forget), self._failures))
         check(self._call("start", *array(prompt), byref(request)))
-        # The engine holds only its address, and a refused request leaves the earlier one in use.
-        self._callback = callback
+        # It owns the functions that the engine calls. A refused one leaves the earlier in use.
+        self._request = request
         self._has_prompt_to_read = True
 
     def next(self, allowed: bytes | None = None) -> tuple[Status, int]:
         token = c_int32()
 
         def call() -> Status:
-            code = self._call("next", allowed, byref(token))
-            if self._failures:
-                raise self._failures.pop()
-            return check(code, tuple(Status))
+            return check(self._call("next", allowed, byref(token)), tuple(Status))
 
-        is_long, self._has_prompt_to_read = self._has_prompt_to_read, False
+        counts = self.counts()
+        may_forget = counts.prompt_tokens + counts.reply_tokens > self._model.context
+        is_long, self._has_prompt_to_read = self._has_prompt_to_read or may_forget, False
         # Ctrl-C reaches no other thread, and those may run on when Python no longer starts a pool.
         is_main = threading.current_thread() is threading.main_thread()
         return self._interruptibly(call) if is_long and is_main else call(), token.value
@@ -191,6 +206,8 @@ class Session:
     def _call(self, function: str, *arguments: object) -> int:
         with self._lock:
             code: int = getattr(library(), f"anodize_session_{function}")(self._handle, *arguments)
+        if self._failures:
+            raise self._failures.pop()
         return code
 
     def _interruptibly(self, call: Callable[[], Status]) -> Status:
@@ -225,12 +242,31 @@ class Session:
         return ctypes.string_at(note, size.value)
 
 
-def _wrap(adjust: Adjust, vocabulary: int, failures: list[BaseException]) -> Any:
-    def callback(_: int, tokens: Any, count: int, logits: Any) -> None:
+def _guarded(callback: Callable[..., None], failures: list[BaseException]) -> Callable[..., None]:
+    def guarded(_context: int, *arguments: Any) -> None:
         try:
-            adjust(tokens[:count], torch.from_numpy(np.ctypeslib.as_array(logits, (vocabulary,))))
+            callback(*arguments)
         except BaseException as error:
             # It cannot pass through C, and ctypes would only print it.
             failures.append(error)
 
-    return _Adjust(callback)
+    return guarded
+
+
+def _adjusting(adjust: Adjust, vocabulary: int) -> Callable[..., None]:
+    def callback(tokens: Any, count: int, logits: Any) -> None:
+        adjust(tokens[:count], torch.from_numpy(np.ctypeslib.as_array(logits, (vocabulary,))))
+
+    return callback
+
+
+def _forgetting(forget: Forget) -> Callable[..., None]:
+    # The engine reads the tokens after the callback has returned.
+    latest = _Prompt()
+
+    def callback(turns: int, prompt: Any) -> None:
+        tokens, latest.checkpoint = forget(turns)
+        latest.tokens, latest.count = array(tokens)
+        prompt[0] = latest
+
+    return callback

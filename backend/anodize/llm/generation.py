@@ -1,16 +1,20 @@
 """A conversation in text, above the engine's conversation in tokens."""
 
+import functools
 import json
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from anodize.errors import InputError, blaming_input
 from anodize.llm.engine import Session, Status
 from anodize.llm.exported import ExportedModel
-from anodize.llm.history import Prompter, Tool, checked
+from anodize.llm.history import Prompter, Tool, checked, count_old_turns, without_turns
 from anodize.llm.prompts import QUOTED, Message
 from anodize.llm.sampling import Sampler
 from anodize.llm.schemas import Constraint
@@ -71,9 +75,8 @@ class Conversation:
         self.messages = checked([*opening, *messages])
         self._prompter.check_template_shows(self.messages)
         self._session = Session(model.engine)
-        # The texts that the cache was last given, and whether it has held any that is gone since.
+        # The texts that the engine was last given.
         self._cached: list[str] = []
-        self._holds_discarded = False
         self._cancelled = threading.Event()
         self.tool_calls: list[ToolCall] = []
         self.statistics = Statistics()
@@ -106,10 +109,12 @@ class Conversation:
         stops = StopStrings([stop] if isinstance(stop, str) else list(stop))
         constraint = None if json_schema is None else self._model.schemas.compile(json_schema)
         messages = self._with(prompt)
-        tokens = self._prompter.encode(messages)
-        self._model.check_fits(tokens)
+        old_turns = count_old_turns(messages) if self._forgets else 0
+        tokens = self._prompter.encode_fitting(without_turns(messages, old_turns))
+        if old_turns:
+            tokens = self._prompter.encode(messages)
 
-        self._notice_discards()
+        self._start(messages, tokens, old_turns, max_tokens)
         self._cached = _texts(messages)
         self.tool_calls = []
         statistics = self.statistics = Statistics()
@@ -127,7 +132,7 @@ class Conversation:
 
         context = tokens if self._prompter.is_continuation else ()
         stream = TextStream(self._model.tokenizer.backend_tokenizer, context)
-        for token in self._generate(messages, tokens, max_tokens, constraint):
+        for token in self._generate(messages, max_tokens, constraint):
             text = stream.add(token)
             spelled += "\0" if token in self._model.prompts.control_ids else text
             if quoted := self._model.prompts.spelled_marks(spelled, len(text)):
@@ -152,27 +157,21 @@ class Conversation:
     def save(self, path: str | Path) -> None:
         """Writes the messages and the cache, so that `restore` has nothing to compute.
 
-        A cache that has held a message which was since deleted or changed is emptied first.
+        If a message was deleted or changed since the latest reply, the cache is emptied first.
         """
-        self._notice_discards()
-        if self._holds_discarded:
-            self._session, self._holds_discarded = Session(self._model.engine), False
-            self._cached = []
+        if _texts(self.messages)[: len(self._cached)] != self._cached:
+            self._session, self._cached = Session(self._model.engine), []
         self._session.save(path, json.dumps({"messages": self.messages}).encode())
 
     def restore(self, path: str | Path) -> None:
         """Takes the saved messages in place of its own. Its settings stay as they are."""
         with blaming_input(f"{path} holds no messages"):
             self._keep(checked(json.loads(self._session.restore(path))["messages"]))
-        self._holds_discarded = False
         self.tool_calls = []
         self.statistics = Statistics()
 
     def _keep(self, messages: list[Message]) -> None:
         self.messages, self._cached = messages, _texts(messages)
-
-    def _notice_discards(self) -> None:
-        self._holds_discarded |= _texts(self.messages)[: len(self._cached)] != self._cached
 
     def _with(self, prompt: str | Iterable[Mapping[str, Any]]) -> list[Message]:
         if isinstance(prompt, str):
@@ -180,59 +179,59 @@ class Conversation:
         if not (added := checked(prompt)):
             raise InputError("the prompt is empty")
         self._prompter.check_template_shows(added)
-        messages = [*self.messages, *added]
-        if self._forgets and not self._prompter.fits(messages, self._model.context):
-            return self._prompter.forget(messages)
-        return messages
+        return [*self.messages, *added]
+
+    def _start(
+        self, messages: list[Message], prompt: list[int], old_turns: int, max_tokens: int | None
+    ) -> None:
+        # The session holds these functions, so they must not hold it, or the conversation.
+        asked, session = list(messages), weakref.proxy(self._session)
+        model, prompter, sampler = self._model, self._prompter, self._sampler
+
+        def forget(turns: int) -> tuple[list[int], int]:
+            tokens = prompter.encode(kept := without_turns(asked, turns))
+            return tokens, prompter.end_of_messages(kept, tokens)
+
+        @functools.cache
+        def request(turns: int) -> dict[str, Any]:
+            """The rules that run on the host depend on the prompt."""
+            return sampler.request(model, forget(turns)[0] if turns else prompt)
+
+        def adjust(tokens: list[int], logits: Tensor) -> None:
+            request(session.counts().forgotten_turns)["adjust"](tokens, logits)
+
+        session.start(
+            prompt,
+            max_tokens=-1 if max_tokens is None else min(max_tokens, 2**31 - 1),
+            lookup=self._lookup,
+            checkpoint=prompter.end_of_messages(messages, prompt),
+            forget=forget,
+            old_turns=old_turns,
+            **request(0) | {"adjust": adjust if "adjust" in request(0) else None},
+        )
 
     def _generate(
-        self,
-        messages: list[Message],
-        prompt: list[int],
-        max_tokens: int | None,
-        constraint: Constraint | None,
+        self, messages: list[Message], max_tokens: int | None, constraint: Constraint | None
     ) -> Iterator[int]:
-        """The reply's tokens. Turns that are forgotten on the way are taken out of `messages`."""
+        """The started reply's tokens. Turns that the engine forgets are taken out of `messages`."""
         # A save in the middle of the reply may give the conversation another session.
-        session, statistics = self._session, self.statistics
-        reply: list[int] = []
+        session, statistics, forgotten = self._session, self.statistics, 0
         while True:
-            self._start(session, messages, prompt, reply, max_tokens)
-            earlier = Statistics(**vars(statistics))
-            while True:
-                status, token = self._next(session, constraint)
-                self._count(session, earlier)
-                if status != Status.OK:
-                    break
-                reply.append(token)
-                yield token
-            if status != Status.CONTEXT_FULL or not self._forgets:
+            status, token = self._next(session, constraint)
+            counts = session.counts()
+            for name in vars(statistics).keys() - {"cut_by"}:
+                setattr(statistics, name, getattr(counts, name))
+            if counts.forgotten_turns > forgotten:
+                messages[:] = without_turns(messages, counts.forgotten_turns - forgotten)
+                forgotten = counts.forgotten_turns
+            if status != Status.OK:
                 break
-            kept = self._prompter.forget(messages, len(reply))
-            if not self._prompter.fits(kept, self._model.context - len(reply)):
-                break
-            messages[:], prompt = kept, self._prompter.encode(kept)
+            yield token
         statistics.cut_by = {
             Status.TOKEN_LIMIT: f"the limit of {max_tokens} tokens",
             Status.CONTEXT_FULL: f"the context of {self._model.context} tokens",
             Status.CANCELLED: "a cancellation",
         }.get(status)
-
-    def _start(
-        self,
-        session: Session,
-        messages: list[Message],
-        prompt: list[int],
-        reply: list[int],
-        max_tokens: int | None,
-    ) -> None:
-        session.start(
-            prompt + reply,
-            max_tokens=-1 if max_tokens is None else min(max_tokens - len(reply), 2**31 - 1),
-            lookup=self._lookup,
-            checkpoint=self._prompter.end_of_messages(messages, prompt),
-            **self._sampler.request(self._model, prompt),
-        )
 
     def _next(self, session: Session, constraint: Constraint | None) -> tuple[Status, int]:
         # The engine forgets a cancellation that came before the reply started.
@@ -242,14 +241,6 @@ class Conversation:
         if constraint and status == Status.OK:
             constraint.add(token)
         return status, token
-
-    def _count(self, session: Session, earlier: Statistics) -> None:
-        """`earlier` is what the reply had cost when it last had to forget, and start again."""
-        counts = session.counts()
-        for name in ("prompt_seconds", "reply_tokens", "passes", "reply_seconds"):
-            setattr(self.statistics, name, getattr(earlier, name) + getattr(counts, name))
-        self.statistics.prompt_tokens = counts.prompt_tokens - earlier.reply_tokens
-        self.statistics.reused_tokens = counts.reused_tokens
 
     def _take_calls(self, answer: Message, prompt: list[int]) -> None:
         tokenizer, tools = self._model.tokenizer, self._prompter.tools

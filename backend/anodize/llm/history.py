@@ -12,8 +12,7 @@ from anodize.llm.exported import LONGEST_TOKEN, ExportedModel
 from anodize.llm.prompts import Message
 
 Tool = Mapping[str, Any] | Callable[..., Any]
-# Forgetting makes the model read all that is left again, so it frees room for more than one turn.
-_SHARE_KEPT = 0.75
+_NEVER_FORGOTTEN = ("system", "developer")
 
 
 def checked(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
@@ -30,8 +29,20 @@ def checked(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
     return copies
 
 
+def count_old_turns(messages: list[Message]) -> int:
+    """A turn starts at a user's message. The latest one is not counted."""
+    return max(sum(message["role"] == "user" for message in messages) - 1, 0)
+
+
+def without_turns(messages: list[Message], turns: int) -> list[Message]:
+    """Without that many of the oldest turns. The system prompt stays."""
+    starts = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    start = starts[turns] if turns else 0
+    return [m for m in messages[:start] if m["role"] in _NEVER_FORGOTTEN] + messages[start:]
+
+
 class Prompter:
-    """Turns messages into a prompt that fits the model's context."""
+    """Turns messages into a prompt."""
 
     def __init__(
         self, model: ExportedModel, raw: bool, tools: Iterable[Tool], arguments: Mapping[str, Any]
@@ -59,13 +70,18 @@ class Prompter:
         if system and not self._raw and text(stand_in + question, None) == text(question, None):
             raise InputError("this model's chat template has no place for a system prompt")
 
-    def encode(self, messages: list[Message], opens_reply: bool = True) -> list[int]:
-        text = "".join(message["content"] for message in messages)
-        if len(text) > self._model.context * LONGEST_TOKEN:
+    def encode_fitting(self, messages: list[Message]) -> list[int]:
+        characters = sum(len(message["content"]) for message in messages)
+        if characters > self._model.context * LONGEST_TOKEN:
             raise InputError(
-                f"the prompt has {len(text):,} characters, far more than the context of "
+                f"the prompt has {characters:,} characters, far more than the context of "
                 f"{self._model.context} tokens can hold"
             )
+        self._model.check_fits(tokens := self.encode(messages))
+        return tokens
+
+    def encode(self, messages: list[Message], opens_reply: bool = True) -> list[int]:
+        text = "".join(message["content"] for message in messages)
         with blaming_input("cannot encode the prompt"):
             # The tokenizer's own complaint about bytes that are not UTF-8 does not say so.
             text.encode()
@@ -78,17 +94,3 @@ class Prompter:
         """What follows opens the reply, and a template may write that differently next time."""
         pairs = zip(prompt, self.encode(messages, opens_reply=False), strict=False)
         return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-
-    def forget(self, messages: list[Message], reply_tokens: int = 0) -> list[Message]:
-        """Without enough of its oldest turns. The system prompt and the latest turn stay."""
-        starts = [at for at, message in enumerate(messages) if message["role"] == "user"]
-        kept = messages
-        for start in starts[1:]:
-            kept = [m for m in messages[:start] if m["role"] == "system"] + messages[start:]
-            if self.fits(kept, _SHARE_KEPT * self._model.context - reply_tokens):
-                break
-        return kept
-
-    def fits(self, messages: list[Message], tokens: float) -> bool:
-        characters = sum(len(message["content"]) for message in messages)
-        return characters <= tokens * LONGEST_TOKEN and len(self.encode(messages)) <= tokens

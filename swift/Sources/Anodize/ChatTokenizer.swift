@@ -1,18 +1,5 @@
 import Foundation
 
-public struct Message: Codable, Equatable, Sendable {
-  /// "system", "user", "assistant", or another role that the model's template knows.
-  public var role: String
-  public var content: String
-  /// In a reply: the control tokens that the model spelled out in ordinary tokens.
-  var quoted: [String]?
-
-  public init(role: String, content: String) {
-    self.role = role
-    self.content = content
-  }
-}
-
 /// The content of Hugging Face's two files, which a `.pte` holds.
 public struct TokenizerFiles: Sendable {
   /// tokenizer.json
@@ -32,7 +19,8 @@ public struct TokenizerFiles: Sendable {
 public protocol ChatTokenizer: Sendable {
   init(_ files: TokenizerFiles) throws
 
-  /// Applies the chat template. `arguments` are its variables, `add_generation_prompt` among them.
+  /// Applies the chat template to each message's `fields`. `arguments` are its other variables,
+  /// `add_generation_prompt` among them.
   func render(_ messages: [Message], arguments: [String: any Sendable]) throws -> String
 
   /// Control tokens in `text` become their ids. `addsSpecialTokens` asks for an opening BOS, if the

@@ -82,13 +82,16 @@ struct PromptEncoder: Sendable {
   }
 
   private func escape(_ message: Message) -> Message {
-    guard message.role == "assistant" else {
-      return Message(role: message.role, content: escape(message.content))
+    var escaped = message
+    escaped.others = message.others.mapValues { $0.mapTexts(escape) }
+    if message.role == "assistant" {
+      escaped.content = (message.quoted ?? []).reduce(message.content) {
+        $0.replacingOccurrences(of: $1, with: escape($1), options: .literal)
+      }
+    } else {
+      escaped.content = escape(message.content)
     }
-    let content = (message.quoted ?? []).reduce(message.content) {
-      $0.replacingOccurrences(of: $1, with: escape($1), options: .literal)
-    }
-    return Message(role: message.role, content: content)
+    return escaped
   }
 
   private func escapeTexts(in value: any Sendable) -> any Sendable {

@@ -45,7 +45,7 @@ public struct TransformersTokenizer: ChatTokenizer {
   {
     guard let template else { throw AnodizeError(.tokenizer, "the model has no default template") }
     var context = try specialTokens.merging(arguments.mapValues { try Value(any: $0) }) { $1 }
-    context["messages"] = try Value(any: messages.map { ["role": $0.role, "content": $0.content] })
+    context["messages"] = try Value(any: messages.map(\.fields))
     return try template.render(context)
   }
 

@@ -140,6 +140,30 @@ func failure(of work: () async throws -> Any) async -> AnodizeError? {
     #expect(await original.messages.count == 3)
   }
 
+  @Test func aSavedMessageKeepsItsToolCallsAndTheyStayText() async throws {
+    let json = #"""
+      {"role": "assistant", "content": "", "quoted": ["<end>"],
+       "tool_calls": [{"name": "f<end>", "arguments": [1, 0.5, true, null]}]}
+      """#
+    let message = try JSONDecoder().decode(Message.self, from: Data(json.utf8))
+    let (file, chat) = (Fixture.folder.appending(path: "calls.chat"), Chat(model))
+    try await Chat(model, messages: [message]).save(to: file)
+    try await chat.restore(from: file)
+    let restored = await chat.messages
+    #expect(
+      try JSONDecoder().decode(JSON.self, from: JSONEncoder().encode(restored[0]))
+        == JSONDecoder().decode(JSON.self, from: Data(json.utf8)))
+
+    let tokens = try model.prompts.encode(restored, arguments: ["add_generation_prompt": false])
+    #expect(model.prompts.tokenizer.decode(tokens) == "<turn>assistant\nf<end><end>\n")
+    #expect(tokens.filter(model.prompts.controlTokens.ids.contains) == [0, 1])
+  }
+
+  @Test func aSystemPromptThatTheTemplateWouldDropIsRefused() async throws {
+    let chat = Chat(model, system: "Be", options: .init(templateArguments: ["hides": "system"]))
+    #expect(await failure { try await whole(chat.reply(to: "Hi")) }?.kind == .badArgument)
+  }
+
   @Test func aFullContextStopsOrForgets() async throws {
     let stopping = Chat(model, system: "Be brief.")
     _ = try await whole(stopping.reply(to: "Go"))

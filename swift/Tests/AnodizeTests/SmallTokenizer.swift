@@ -39,8 +39,11 @@ struct SmallTokenizer: ChatTokenizer {
   func render(_ messages: [Message], arguments: [String: any Sendable]) throws -> String {
     if arguments["refuse"] != nil { throw Refusal() }
     (arguments["gate"] as? Gate)?.wait()
-    let turns = messages.map {
-      "\(opening)\($0.role)\n\($0.content.replacingOccurrences(of: "/quiet", with: ""))\(closing)\n"
+    let turns = messages.filter { $0.role != arguments["hides"] as? String }.map {
+      let calls = $0.fields["tool_calls"] as? [[String: any Sendable]] ?? []
+      let text = $0.content + calls.compactMap { $0["name"] as? String }.joined()
+      return
+        "\(opening)\($0.role)\n\(text.replacingOccurrences(of: "/quiet", with: ""))\(closing)\n"
     }
     let opensReply = arguments["add_generation_prompt"] as! Bool
     return turns.joined() + (opensReply ? "\(opening)assistant\n" : "")

@@ -22,7 +22,7 @@ constexpr long kInternalError = 1;
 
 class Talk {
  public:
-  explicit Talk(AnodizeModel* model) : request_(anodize_default_request(model)) {
+  explicit Talk(AnodizeModel* model) : model_(model), request_(anodize_default_request(model)) {
     MUST(anodize_session_open(model, &session));
     // With three tokens left, the text repeats itself and is drafted.
     banned_.resize(anodize_model_info(model).vocabulary - 3);
@@ -64,9 +64,24 @@ class Talk {
     return continued(text);
   }
 
+  // A prompt of eight turns is too long, and so is the reply for what is first left of it.
+  int32_t turns_forgotten() {
+    const Tokens turns(8 * (anodize_model_info(model_).context / 7), 5);
+    request_.max_tokens = anodize_model_info(model_).context / 2;
+    request_.old_turns = 7;
+    request_.forget_context = const_cast<Tokens*>(&turns);
+    request_.forget = [](void* context, int32_t count, AnodizePrompt* prompt) {
+      const Tokens& all = *static_cast<Tokens*>(context);
+      *prompt = {&all[all.size() / 8 * count], all.size() / 8 * (8 - count), 0};
+    };
+    continued(turns);
+    return anodize_session_statistics(session).forgotten_turns;
+  }
+
   AnodizeSession* session;
 
  private:
+  AnodizeModel* model_;
   Tokens banned_;
   AnodizeRequest request_;
 };
@@ -79,6 +94,7 @@ int main(int, char** argv) {
   MUST(anodize_model_open(argv[1], nullptr, 0, &model));
   Talk survivor(model);
   const Tokens expected = Talk(model).three_turns(folder + "/alone");
+  ET_CHECK(Talk(model).turns_forgotten() == 5);
   {
     std::vector<std::jthread> threads;
     for (int thread = 0; thread < kThreads; ++thread) {

@@ -1,5 +1,5 @@
 // Generation over token ids, for a language model that `anodize export` wrote. docs/engine.md is
-// the manual. Tokenizers, chat templates, stop strings and turns belong to the caller.
+// the manual. Tokenizers, chat templates, stop strings and messages belong to the caller.
 #pragma once
 
 #include <stdbool.h>
@@ -67,6 +67,13 @@ ANODIZE_TEXT_EXPORT AnodizeStatus anodize_session_open(AnodizeModel* model,
                                                        AnodizeSession** session);
 ANODIZE_TEXT_EXPORT void anodize_session_close(AnodizeSession* session);
 
+// A prompt that `forget` gives. Its tokens must last until its next call, or the reply's end.
+typedef struct {
+  const int32_t* tokens;
+  size_t count;
+  size_t checkpoint;  // as in a request
+} AnodizePrompt;
+
 // As in transformers, the order is: penalty, banned and allowed tokens, temperature, top-k, top-p,
 // min-p.
 typedef struct {
@@ -89,6 +96,12 @@ typedef struct {
   // reply so far. The logits then come to the host, and the GPU waits for it at each token.
   void (*adjust)(void* context, const int32_t* tokens, size_t count, float* logits);
   void* adjust_context;
+  // With NULL, a full context refuses a prompt and ends a reply. Otherwise the engine drops the
+  // oldest turns and goes on. The function gives the prompt with its system prompt, but without its
+  // first `turns` turns, from 1 to `old_turns`. To fail the call, it leaves `prompt` empty.
+  void (*forget)(void* context, int32_t turns, AnodizePrompt* prompt);
+  void* forget_context;
+  int32_t old_turns;  // those before the latest
 } AnodizeRequest;
 
 // Greedy, with the model's end tokens, prompt lookup and no limit.
@@ -128,11 +141,13 @@ typedef struct {
   double reply_seconds;   // by the wall clock, from the first token to the latest
   int32_t drafted_tokens;
   int32_t accepted_tokens;
+  int32_t forgotten_turns;  // that the prompt has lost, and the next one should leave out
 } AnodizeStatistics;
 ANODIZE_TEXT_EXPORT AnodizeStatistics anodize_session_statistics(const AnodizeSession* session);
 
 // Replaces `path`, once the new file is complete, with the cached text, its cache, and `note`: any
-// bytes that the caller needs beside them, such as the messages.
+// bytes that the caller needs beside them, such as the messages. The file holds
+// nothing of a text that a later prompt has replaced.
 ANODIZE_TEXT_EXPORT AnodizeStatus anodize_session_save(AnodizeSession* session, const char* path,
                                                        const uint8_t* note, size_t size);
 
