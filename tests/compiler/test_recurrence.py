@@ -66,6 +66,22 @@ def test_executorchs_operator(decays, results):
     assert_matches(delegate(function, *inputs)(*inputs), function(*inputs), 1e-5)
 
 
+@pytest.mark.parametrize("factors", [(), (10,)], ids=["one factor", "one for each row"])
+def test_a_state_that_is_scaled_first_is_copied_only_if_the_factor_varies(factors):
+    def step(factor, *operands, state):
+        outputs, new = torch.ops.llama.gated_delta_rule(*operands, state * (factor + 1))
+        state.copy_(new)
+        return outputs
+
+    each, model = (1, 3, 2), Function(step, state=torch.randn(1, 3, 12, 10))
+    vectors = (torch.randn(*each, size) / 4 for size in (12, 12, 10))
+    inputs = torch.rand(factors), *vectors, torch.rand(each), torch.rand(each)
+    loaded = delegate(model, *inputs)
+    assert bool(loaded.explain().slow) == bool(factors)
+    for _ in range(2):
+        assert_matches(loaded(*inputs), model(*inputs), 1e-5)
+
+
 def test_executorchs_qwen3_5_is_one_partition():
     sizes = {"dim": 32, "n_layers": 2, "n_heads": 4, "multiple_of": 16, "vocab_size": 50}
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}

@@ -12,6 +12,9 @@ from anodize.ir.values import InPlace, Value, axes
 
 # From (tokens taken so far, head, row, column) to the place of that element in the states.
 Place = Callable[[Index, Index, Index, Index], Indices]
+Start = Callable[[Scalar], Scalar]
+
+_STATE = sc.Named("state", DType.float32)
 
 
 @dataclass(frozen=True)
@@ -35,23 +38,22 @@ class Tokens:
 class Recurrence(InPlace):
     """`states`, with the matrices after each of the last `kept` tokens in their places.
 
-    The first token starts from the matrix at its place if `continues` holds, or else from zeros.
+    The first token starts from the matrix at its place, with `start` applied to each element.
     """
 
     def __init__(
-        self, states: Value, place: Place, kept: int, continues: Scalar, tokens: Tokens
+        self, states: Value, place: Place, kept: int, start: Start, tokens: Tokens
     ) -> None:
         self.length, self.heads, self.queries, self.columns = tokens.query.shape
         self.rows = tokens.value.shape[2]
-        last = sc.Named("state", DType.float32)
         super().__init__(
             states,
             (self.heads, self.rows, self.columns),
-            lambda at: (place(self.length, *at), last),
+            lambda at: (place(self.length, *at), _STATE),
         )
         self.place = place
         self.kept = kept
-        self.continues = continues
+        self.start = start
         self.tokens = tokens
         self.outputs = RecurrenceOutputs(self)
 
@@ -59,7 +61,7 @@ class Recurrence(InPlace):
         tokens = self.tokens
         operands = [tokens.query, tokens.key, tokens.value, tokens.decay, tokens.strength]
         lookups = sc.lookups_in(self.place(0, *axes(self.domain)))
-        return [*sample_of(operands), self.continues, *(lookup.scalar for lookup in lookups)]
+        return [*sample_of(operands), self.start(_STATE), *(lookup.scalar for lookup in lookups)]
 
 
 class RecurrenceOutputs(Value):

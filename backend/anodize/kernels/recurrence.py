@@ -79,8 +79,7 @@ def _write_operands(kernel: KernelBuilder, recurrence: Recurrence, is_read: bool
         method.finish(signature)
 
     def first(column: Index) -> Scalar:
-        stored = padded_at(recurrence, recurrence.place(0, head, row, column))
-        return sc.where(recurrence.continues, stored, 0)
+        return recurrence.start(padded_at(recurrence, recurrence.place(0, head, row, column)))
 
     def decay(column: Index) -> Scalar:
         last = ix.at_most_last(column, recurrence.columns)

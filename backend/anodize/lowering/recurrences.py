@@ -7,7 +7,8 @@ from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
 from anodize.ir.positions import checked_positions
 from anodize.ir.recurrence import Recurrence, Tokens
-from anodize.ir.values import Value
+from anodize.ir.scalar import Apply, Load, Scalar
+from anodize.ir.values import Map, Value, axes
 from anodize.lowering.attention import repeat_heads
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported
@@ -39,9 +40,12 @@ def recurrence(
     def place(taken: Index, *element: Index) -> Indices:
         return (first + taken) % slots, *element
 
+    def start(stored: Scalar) -> Scalar:
+        return sc.where(continues.at((0,)), stored, 0)
+
     query = views.reshape(for_each_head(query), (length, heads, 1, columns))
     tokens = Tokens(query, for_each_head(key), value, decay, strength, corrects, normalizes)
-    result = Recurrence(states, place, ix.high(slots), continues.at((0,)), _checked(tokens, states))
+    result = Recurrence(states, place, ix.high(slots), start, _checked(tokens, states))
     return views.reshape(result.outputs, op.shape), result
 
 
@@ -69,9 +73,24 @@ def gated_delta_rule(
         corrects=True,
         normalizes=False,
     )
-    result = Recurrence(state, place, 1, sc.literal(True, DType.boolean), _checked(tokens, state))
+    state, factor = _unscaled(state)
+    result = Recurrence(state, place, 1, lambda stored: stored * factor, _checked(tokens, state))
     outputs = views.reshape(result.outputs, (length, batch, heads * queries, rows))
     return views.permute(outputs, (1, 2, 0, 3)), result
+
+
+def _unscaled(state: Value) -> tuple[Value, Scalar]:
+    """A model starts afresh by multiplying its state by 0 or 1, which would take a copy of it."""
+    at = axes(state.shape)
+    load = state.at(at)
+    if isinstance(load, Load) and isinstance(load.value, Map) and load.indices == at:
+        match load.value.definition(at):
+            case Apply(function="*", operands=(Load(value=whole) as element, factor)):
+                is_whole = (whole.shape, whole.dtype) == (state.shape, state.dtype)
+                varies = any(ix.variables_of(*node.indices) for node in sc.walk([factor]))
+                if is_whole and element.indices == at and not varies:
+                    return whole, factor
+    return state, sc.literal(1, DType.float32)
 
 
 def _checked(tokens: Tokens, states: Value) -> Tokens:
