@@ -9,6 +9,7 @@ from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 
 from anodize import fx
 from anodize.explain import expression_values
+from anodize.kernels.devices import APPLE
 from anodize.payload import schema
 from anodize.preprocess import lower_methods
 from anodize.pte import read_method
@@ -50,7 +51,7 @@ def _graph(partition):
 
 def _steps(partition):
     (graph,) = lower_methods({"forward": [partition]})["forward"]
-    steps = schedule(graph).steps
+    steps = schedule(graph, APPLE).steps
     return "\n".join(
         f"step {number}: {', '.join(value.origin.operator for value in step.values)}"
         + "".join(f"; the prologue of step {steps.index(host)}" for host in step.hosts)

@@ -1,5 +1,7 @@
 """The scheduler's decisions on IR that is built by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -13,11 +15,16 @@ from anodize.ir.printer import Printer
 from anodize.ir.templates import Matmul
 from anodize.ir.values import Buffer, Constant, Map, Region, Source, reduce
 from anodize.ir.verify import IllegalGraphError, verify
+from anodize.kernels.devices import APPLE
 from anodize.kernels.plan import plan
 from anodize.kernels.target import Target
-from anodize.schedule.steps import schedule
+from anodize.schedule import steps
 
 FLOAT = DType.float32
+
+
+def schedule(graph, **limits):
+    return steps.schedule(graph, replace(APPLE, **limits))
 
 
 def given(*shape, number=0):
@@ -68,6 +75,33 @@ def test_a_cheap_map_is_recomputed_and_a_costly_one_is_stored():
     assert cheap in decided.placement.inlined
     assert decided.placement.buffer(costly).region is Region.Arena
     assert reasons(decided, "inlining") == ["2 kernels read it, and it is not cheap"]
+
+
+def test_the_device_table_limits_what_is_inlined():
+    first = mapped(lambda a: a + 1, given(4, 8))
+    graph = graph_of(exp(exp(first)))
+    assert first in schedule(graph).placement.inlined
+    assert reasons(schedule(graph, most_inlined=1), "inlining") == [
+        "its reader's code would be too long"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("combine", "rows", "reader", "is_stored"),
+    [
+        (lambda a, b: a + b, 1, divided_by_sum, True),
+        (lambda a, b: a + b, 6, divided_by_sum, False),
+        (lambda a, b: a * b, 1, divided_by_sum, False),
+        (lambda a, b: a + b, 1, exp, False),
+    ],
+)
+def test_a_matmul_adds_the_last_residual_for_a_norm_of_one_row(combine, rows, reader, is_stored):
+    x = given(1, 6, 16)
+    total = mapped(combine, x, linear(x, 16))
+    last = views.view(total, (1, rows, 16), lambda at: (0, at[1] + 6 - rows, at[2]))
+    decided = schedule(graph_of(reader(last)))
+    assert (total in decided.steps[0].values) == is_stored
+    assert len(decided.steps) == 2
 
 
 def test_scheduling_leaves_the_graph_as_it_was():

@@ -31,6 +31,14 @@ class Device:
     widest_team: int  # threads that may share a reduction; 1 where exchanging values is slow
     idle_percent: int  # how many idle threads or cores are tolerated, for 100 that work
 
+    # The scheduler's. A program has one schedule, so it takes them from its target's main device.
+    most_inlined: int  # evaluations in one kernel; Apple's instruction cache is small
+    most_repeats: int  # evaluations of one value in one kernel
+    longest_row: int  # elements that the threads sharing one reduction may write
+    small_loop_bytes: int  # a larger loop gains nothing from sharing a dispatch
+    held_bytes: int  # of scratch memory, that states' writes may hold while they wait to share one
+    prologue_terms: int  # of a reduction ahead of attention, which one SIMD group adds up
+
     loop_threads: int
     least_team: int  # for a row, if it is long enough
     least_team_share: int  # elements of a row for each thread; with fewer, combining dominates
@@ -106,6 +114,12 @@ APPLE = Device(
     busy_threads=5120,
     widest_team=256,
     idle_percent=30,
+    most_inlined=48,
+    most_repeats=4,
+    longest_row=1 << 16,
+    small_loop_bytes=4 << 20,
+    held_bytes=16 << 20,
+    prologue_terms=1024,
     loop_threads=256,
     least_team=SIMD_WIDTH,
     least_team_share=8,

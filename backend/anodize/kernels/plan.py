@@ -47,7 +47,7 @@ def plan_together(graphs: Sequence[tuple[Graph, Target]]) -> list[Plan]:
     """The graphs of one file, which stores each of their weights once."""
     for graph, _ in graphs:
         verify(graph)
-    schedules = [schedule(graph) for graph, _ in graphs]
+    schedules = [schedule(graph, target.device) for graph, target in graphs]
     kept_apart = steps_to_keep_apart(schedules)
     pairs = zip(graphs, schedules, strict=True)
     return [_plan(graph, target, decided, kept_apart) for (graph, target), decided in pairs]

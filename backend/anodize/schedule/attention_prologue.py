@@ -20,8 +20,6 @@ from anodize.ir.index import Index, Indices
 from anodize.ir.reading import Inlined, memory_loads, reductions_in
 from anodize.ir.values import Loop, Reduce, Store, axes
 
-MAX_REDUCED = 1024  # terms of a reduction, which one SIMD group adds up
-
 
 @dataclass(frozen=True)
 class HeadLoop:
@@ -44,11 +42,13 @@ def head_variables(attention: Attention) -> Indices:
     return tuple(ix.variable(name, size) for name, size in sizes.items())
 
 
-def head_loop(attention: Attention, loop: Loop, inlined: Inlined) -> HeadLoop | str:
+def head_loop(
+    attention: Attention, loop: Loop, inlined: Inlined, most_terms: int
+) -> HeadLoop | str:
     """How a threadgroup of `attention` can run its part of `loop`, or why it cannot."""
     reductions = [load.value for load in reductions_in(loop.sample(), inlined)]
-    if any(isinstance(x, Reduce) and ix.high(x.extent) > MAX_REDUCED for x in reductions):
-        return f"it reduces over more than {MAX_REDUCED} elements"
+    if any(isinstance(x, Reduce) and ix.high(x.extent) > most_terms for x in reductions):
+        return f"it reduces over more than {most_terms} elements"
     unpinned = list(head_variables(attention))
     at = (*unpinned, ix.variable("key", attention.keys))
     lines = [(attention.query, at[2]), (attention.key, at[3]), (attention.value, at[3])]

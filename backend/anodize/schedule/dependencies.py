@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from anodize.ir import index as ix
 from anodize.ir.values import Loop, Region, Source, Value
 from anodize.schedule.decisions import Step
+from anodize.schedule.limits import Limits
 from anodize.schedule.storage import Storage
 
 MAX_BINDINGS = 29  # of Metal's 31 slots, one holds the parameters and one the fault flag
-MAX_SHARED_BYTES = 4 << 20  # a larger loop gains nothing from sharing a dispatch
-MAX_HELD_BYTES = 16 << 20
 
 
 class Dependencies:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, limits: Limits) -> None:
+        self.limits = limits
         self.storage = storage
         self.step_of = {value: Step([value]) for value in storage.stored}
         self._waits: dict[Value, list[Value]] = defaultdict(list)
@@ -104,19 +104,18 @@ class Dependencies:
         reads = (read for step in writes for read in self.storage.reads[step.values[0]])
         held = {self.storage.buffers[read] for read in reads}
         length = sum(ix.high(buffer.length) for buffer in held if buffer.region is Region.Arena)
-        return writes[0] if length > MAX_HELD_BYTES else None
+        return writes[0] if length > self.limits.held_bytes else None
 
     def _with_companions(self, first: Step, ready: Sequence[Step]) -> list[Step]:
         group = [first]
-        for step in filter(_is_small_loop, ready if _is_small_loop(first) else []):
+        for step in filter(self._is_small_loop, ready if self._is_small_loop(first) else []):
             values = [member.values[0] for member in (*group, step)]
             if step.hosts == first.hosts and self.fit_one_kernel(values):
                 group.append(step)
         return group
 
-
-def _is_small_loop(step: Step) -> bool:
-    value = step.values[0]
-    if not isinstance(value, Loop):
-        return False
-    return ix.high(ix.product(value.domain)) * value.dtype.size <= MAX_SHARED_BYTES
+    def _is_small_loop(self, step: Step) -> bool:
+        value = step.values[0]
+        if not isinstance(value, Loop):
+            return False
+        return ix.high(ix.product(value.domain)) * value.dtype.size <= self.limits.small_loop_bytes

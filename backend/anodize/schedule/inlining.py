@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir.affine import Quantized
-from anodize.ir.reading import is_from_memory, look_through
+from anodize.ir.reading import CASTS, is_from_memory, look_through, memory_loads
 from anodize.ir.scalar import Load, Scalar
 from anodize.ir.templates import Matmul
 from anodize.ir.values import (
@@ -21,11 +21,9 @@ from anodize.ir.values import (
     Value,
     axes,
 )
+from anodize.schedule.limits import Limits
 
 MAX_OPERANDS = 20  # Metal has 31 buffer slots, and merged kernels need some too
-MAX_INLINED = 48  # evaluations in one kernel: Apple's instruction cache is small
-MAX_REPEATS = 4  # evaluations of one value in one kernel
-MAX_ROW_LENGTH = 65536  # elements that the threads sharing one reduction may write
 
 Readers = dict[Value, list[Load]]  # each stored value that reads a value, with its loads
 
@@ -46,7 +44,7 @@ class _Body:
     row: frozenset[ix.Variable] | None = None  # the variables that its reductions depend on
 
 
-def choose_stored(results: Sequence[Value]) -> Inlining:
+def choose_stored(results: Sequence[Value], limits: Limits) -> Inlining:
     """Readers are visited before what they read, so every use of a value is known at its turn."""
     uses: dict[Value, Readers] = defaultdict(lambda: defaultdict(list))
     bodies: dict[Value, _Body] = {}
@@ -74,7 +72,7 @@ def choose_stored(results: Sequence[Value]) -> Inlining:
     while pending:
         _, value = heapq.heappop(pending)
         readers = uses[value]
-        reason = _why_stored(value, readers, bodies) if isinstance(value, Map) else None
+        reason = _why_stored(value, readers, bodies, limits) if isinstance(value, Map) else None
         if isinstance(value, Map) and reason is None:
             inlined.add(value)
             for reader, loads in readers.items():
@@ -110,7 +108,9 @@ def _is_cast_of_stored(value: Value, uses: dict[Value, Readers], inlined: set[Va
     return not is_epilogue and not any(sc.lookups_in(load.indices))
 
 
-def _why_stored(value: Map, readers: Readers, bodies: dict[Value, _Body]) -> str | None:
+def _why_stored(
+    value: Map, readers: Readers, bodies: dict[Value, _Body], limits: Limits
+) -> str | None:
     if isinstance(value, Quantized) and len(readers) == 1:
         if not _takes_its_reader_along(value, readers, bodies):
             return "its codes are the smallest thing to store"
@@ -123,10 +123,28 @@ def _why_stored(value: Map, readers: Readers, bodies: dict[Value, _Body]) -> str
             return f"{len(readers)} kernels read it, and it is not cheap"
         if not isinstance(reader, Loop):
             return "a hand-written kernel would compute each element many times"
-        if len(loads) > MAX_REPEATS:
+        if len(loads) > limits.most_repeats:
             return f"its reader would compute it {len(loads)} times"
-    misfits = (_misfit(value, reader, bodies[reader], loads) for reader, loads in readers.items())
+    if _is_last_residual(value, readers, bodies):
+        return "a matmul can store it, with the kernels that earlier layers have"
+    misfits = (
+        _misfit(value, reader, bodies[reader], loads, limits) for reader, loads in readers.items()
+    )
     return next(filter(None, misfits), None)
+
+
+def _is_last_residual(value: Map, readers: Readers, bodies: dict[Value, _Body]) -> bool:
+    """Whether it adds a matmul's results to something, for a norm of only some of its rows."""
+    if len(readers) != 1 or value.reduces:
+        return False
+    (reader,) = readers
+    if bodies[reader].row is None or ix.high(reader.count) >= ix.high(value.count):
+        return False
+    total = look_through(value.definition(axes(value.shape)), CASTS, casts=True)
+    if not (isinstance(total, sc.Apply) and total.function == "+"):
+        return False
+    terms = [load.value for load in memory_loads([total], CASTS) if load.value.count == value.count]
+    return len(terms) == 2 and any(isinstance(term, Matmul) for term in terms)
 
 
 def _takes_its_reader_along(value: Map, readers: Readers, bodies: dict[Value, _Body]) -> bool:
@@ -138,19 +156,21 @@ def _takes_its_reader_along(value: Map, readers: Readers, bodies: dict[Value, _B
     return isinstance(reader, Map) and is_elementwise and not follows_another
 
 
-def _misfit(value: Map, reader: Value, body: _Body, loads: list[Load]) -> str | None:
+def _misfit(
+    value: Map, reader: Value, body: _Body, loads: list[Load], limits: Limits
+) -> str | None:
     if len(body.operands | {*value.operands}) > MAX_OPERANDS:
         return "its reader would need too many buffers"
-    if body.inlined + len(loads) > MAX_INLINED:
+    if body.inlined + len(loads) > limits.most_inlined:
         return "its reader's code would be too long"
     if any(ix.complexity(*load.indices) > MAX_INDEX_COMPLEXITY for load in loads):
         return "its reader's indices would be too long"
-    if value.reduces and not all(_is_row(value, reader, body, load) for load in loads):
+    if value.reduces and not all(_is_row(value, reader, body, load, limits) for load in loads):
         return "its reader could not compute each row's reduction just once"
     return None
 
 
-def _is_row(value: Map, reader: Value, body: _Body, load: Load) -> bool:
+def _is_row(value: Map, reader: Value, body: _Body, load: Load, limits: Limits) -> bool:
     """Whether the reader's kernel can compute each element of a reduction exactly once."""
     if not isinstance(reader, Loop):
         return False
@@ -162,7 +182,7 @@ def _is_row(value: Map, reader: Value, body: _Body, load: Load) -> bool:
         row <= variables
         and body.row in (None, row)
         and ix.at_most(rows, value.count) == 1
-        and ix.high(row_length) <= MAX_ROW_LENGTH
+        and ix.high(row_length) <= limits.longest_row
         and not any(sc.lookups_in(load.indices))
         and all(ix.within(i, 0, n) == 1 for i, n in zip(load.indices, value.shape, strict=True))
     )

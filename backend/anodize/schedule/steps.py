@@ -23,28 +23,29 @@ from anodize.schedule.decisions import (
 from anodize.schedule.dependencies import MAX_BINDINGS, Dependencies
 from anodize.schedule.epilogue import Section, fused_section, remaining_section
 from anodize.schedule.first_row import first_row
+from anodize.schedule.limits import Limits
 from anodize.schedule.prologue import normalization, normalized_operand
 from anodize.schedule.slow_paths import slow_paths
 from anodize.schedule.storage import Storage, assign_buffers
 
 MAX_MERGED = MAX_BINDINGS // 6  # each may bring a result and a bias, beside its epilogue's needs
-MAX_HEAD_ELEMENTS = 2048  # that a loop leaves to one threadgroup of attention, in the smallest call
 
 _TOO_MANY_BUFFERS = "the kernel would need too many buffers"
 
 
-def schedule(graph: Graph) -> Schedule:
-    storage = assign_buffers(graph)
-    fuser = _Fuser(storage)
+def schedule(graph: Graph, limits: Limits) -> Schedule:
+    storage = assign_buffers(graph, limits)
+    fuser = _Fuser(storage, limits)
     steps = fuser.run()
     placement = Placement(storage.inlined, storage.buffers)
     return Schedule(steps, placement, fuser.refusals, [*graph.slow, *slow_paths(storage)])
 
 
 class _Fuser:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, limits: Limits) -> None:
+        self.limits = limits
         self.storage = storage
-        self.order = Dependencies(storage)
+        self.order = Dependencies(storage, limits)
         self.refusals: list[Refusal] = []
 
     def run(self) -> list[Step]:
@@ -212,8 +213,9 @@ class _Fuser:
         ]
         if storage.buffers[loop] in {storage.buffers[read] for read in reads}:
             return "it reads what it overwrites, so it cannot run once for each head"
-        found = head_loop(attention, loop, storage.inlined)
-        if not isinstance(found, str) and ix.low(ix.product(found.domain)) > MAX_HEAD_ELEMENTS:
+        found = head_loop(attention, loop, storage.inlined, self.limits.prologue_terms)
+        most = self.limits.prologue_elements  # even in the smallest call
+        if not isinstance(found, str) and ix.low(ix.product(found.domain)) > most:
             return "it is too much work for one threadgroup"
         return found
 

@@ -9,6 +9,7 @@ from anodize.ir.reading import Inlined, look_through, memory_loads
 from anodize.ir.scalar import Load
 from anodize.ir.values import Buffer, InPlace, Map, Region, Source, Value, axes, copy
 from anodize.schedule.inlining import choose_stored
+from anodize.schedule.limits import Limits
 
 
 @dataclass
@@ -23,14 +24,14 @@ class Storage:
     overwrites: dict[Value, Source]  # the values that replace a state's contents
 
 
-def assign_buffers(graph: Graph) -> Storage:
+def assign_buffers(graph: Graph, limits: Limits) -> Storage:
     outputs = {
         copy(output.content): number
         for number, output in enumerate(graph.outputs)
         if isinstance(output.content, Value)
     }
     overwrites: dict[Value, Source] = {copy(new): state for state, new in graph.updates.items()}
-    inlining = choose_stored([*outputs, *overwrites])
+    inlining = choose_stored([*outputs, *overwrites], limits)
     stored, inlined = inlining.stored, inlining.inlined
     for value, state in list(overwrites.items()):
         if _reads_changing_state(value, state, graph, inlined):
