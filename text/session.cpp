@@ -214,7 +214,9 @@ Status Session::choose_on_gpu(const uint32_t* allowed, std::vector<int32_t>& dra
   if (statistics.reply_tokens > 0 && cache.reusable(reply.text) == reply.text.size() - 1) {
     draft = std::move(advice.draft);
   }
-  const bool runs_ahead = draft.empty() && !advice.expects_draft && room() > 0;
+  const bool waits_for_draft = !draft.empty() || advice.expects_draft;
+  // Submitting a model's first step compiles its kernels, and the first token should not wait.
+  const bool runs_ahead = !waits_for_draft && room() > 0 && statistics.reply_tokens > 0;
   PASS(cache.compute(reply.text, draft, reply.request.checkpoint, is_cancelled));
   prepare_sampler(allowed, draft);
   PASS(cache.choose(sampler_, runs_ahead, choices_));
@@ -223,7 +225,7 @@ Status Session::choose_on_gpu(const uint32_t* allowed, std::vector<int32_t>& dra
   while (accepted < draft.size() && choices_[accepted].token == draft[accepted]) {
     ++accepted;
   }
-  lookup_.record(draft.size(), accepted, !runs_ahead && room() > 0);
+  lookup_.record(draft.size(), accepted, waits_for_draft && room() > 0);
   statistics.drafted_tokens += draft.size();
   return ANODIZE_OK;
 }

@@ -64,6 +64,17 @@ def test_the_next_pass_is_committed_before_each_wait(model_of, file_of, kind, se
 
 
 @simulated
+def test_the_first_token_waits_for_no_kernel_of_the_next_step(model):
+    def dispatches_until_first_token(**request):
+        session, before = Session(model), count("dispatches")
+        session.start(PROMPT, (), lookup=False, **request)
+        session.next()
+        return count("dispatches") - before
+
+    assert dispatches_until_first_token() == dispatches_until_first_token(max_tokens=1)
+
+
+@simulated
 def test_lookup_leaves_the_gpu_busy_where_the_text_does_not_repeat(model):
     assert steady_counts(model, banned_tokens=PROMPT, repetition_penalty=1e6)["drains"] == 0
 
@@ -144,8 +155,8 @@ def test_drafts_that_fail_cost_under_three_percent(model):
         tokens += len(reply(session, PROMPT, 50, banned_tokens=banned, temperature=99, seed=seed))
         drafted += session.counts().drafted_tokens
         tokens -= session.counts().accepted_tokens
-    # A reply's last token has no pass to wait behind.
-    waits = count("drains") - drains - 10
+    # A reply's first and last tokens have no pass to wait behind.
+    waits = count("drains") - drains - 20
     assert drafted > 0
     assert tokens + 0.1 * drafted + 0.2 * waits <= 1.03 * 500
 
