@@ -115,13 +115,14 @@ def _seconds_by_depth() -> Record:
 
 
 def _generate(path: Path, kernels: Path) -> Record:
-    def run(tokens: int) -> tuple[str, int]:
-        command = [*_COMMAND, "generate", path, "Tell me a story.", "--max-tokens", str(tokens)]
+    def run() -> tuple[str, int]:
+        command = [*_COMMAND, "generate", path, "Tell me a story.", "--max-tokens", "64"]
         summary = subprocess.run(command, check=True, capture_output=True, text=True).stderr
         return summary, len(list(kernels.iterdir()))
 
-    _, entries = run(2)
-    summary, later_entries = run(64)
+    # The first reply is long enough for the background to compile what it did not need.
+    _, entries = run()
+    summary, later_entries = run()
     return {
         "tokens_per_second": float(re.search(r"([\d.]+) tokens/s", summary)[1]),
         "compiled_again": later_entries - entries,

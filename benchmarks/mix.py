@@ -38,7 +38,7 @@ class _Matrix(FormatCase):
 
 
 @cache
-def _recorded() -> dict[str, tuple]:
+def recorded() -> dict[str, tuple]:
     return {name: tuple(fields) for name, fields in json.loads(_RECORD.read_text()).items()}
 
 
@@ -48,7 +48,7 @@ class MixedCase(DecoderCase):
 
     def __repr__(self) -> str:
         """A kept partition is known by this."""
-        return f"{self.model}{self.positions}{self.chunk}{_recorded()}"
+        return f"{self.model}{self.positions}{self.chunk}{recorded()}"
 
     @property
     def name(self) -> str:
@@ -69,7 +69,7 @@ class MixedCase(DecoderCase):
                 weights[f"model.{name}.quantized.{part}"].tensor(DEVICE)
                 for part in ("codes", "scales", "factors")
             )
-            fields = _recorded()[name]
+            fields = recorded()[name]
             depth = 8 * codes.shape[1] // fields[0]
             return _Matrix("", depth, len(codes), 0, fields).matrix(codes, *others)
 
@@ -78,7 +78,7 @@ class MixedCase(DecoderCase):
         return list(reference_decoders.llama_logits(self.model, matrix, tokens, ends))
 
     def _packed(self, name: str, depth: int, columns: int) -> tuple[nn.Module, dict[str, Stretch]]:
-        matrix = _Matrix("", depth, columns, 0, _recorded()[name])
+        matrix = _Matrix("", depth, columns, 0, recorded()[name])
         return Product(matrix).weight, matrix.weights()
 
 

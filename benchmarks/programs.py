@@ -20,7 +20,7 @@ from anodize.kernels.plan import Plan, plan
 from anodize.payload import container, schema
 from anodize.payload.builder import build_program, constant_buffers
 from anodize.payload.expressions import evaluate
-from anodize.payload.source import kernel_source
+from anodize.payload.source import library_source
 from anodize.payload.weights import PAGE, pack_weights
 from anodize.schedule.arena import aligned
 from benchmarks import noise, tiles
@@ -201,8 +201,8 @@ def _noise_blob(kind: str, length: int) -> Blob:
 
 def _kernel(program: schema.ProgramT, kernel: schema.KernelT, numbers: list[int]) -> Kernel:
     """As the runtime will hand it to Metal."""
-    source = kernel_source(program, kernel, numbers)
-    return Kernel(source, kernel.entry, fast_math=program.mathMode == schema.MathMode.Fast)
+    source, entry = library_source(program, kernel, numbers)
+    return Kernel(source, entry, fast_math=program.mathMode == schema.MathMode.Fast)
 
 
 def _memory(compiled: Plan) -> dict[str, object]:

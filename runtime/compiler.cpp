@@ -20,7 +20,7 @@ namespace anodize {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using Key = std::pair<uint64_t, uint64_t>;
+using Key = Function::Key;
 
 // iOS compiles only two libraries at a time. A load and the first calls after it come close
 // together, and the background should take neither place from them.
@@ -48,40 +48,44 @@ struct Shared {
   std::map<Key, bool> verdicts;
 };
 
-Key key_of(const Library& library, Key seed = {}) {
-  const std::string rest = library.entry + (library.has_fast_math ? "+" : "-") +
-                           std::to_string(library.language_version);
-  const uint64_t salt = XXH3_64bits_withSeed(rest.data(), rest.size(), seed.first);
-  const XXH128_hash_t hash =
-      XXH3_128bits_withSeed(library.source.data(), library.source.size(), salt);
-  return {hash.low64, hash.high64 ^ seed.second};
-}
-
 Key key_of(const Recipe& recipe) {
-  const Key own = key_of(recipe.kernel);
-  const auto& other = recipe.replacement;
-  return other ? key_of(other->probe, key_of(other->kernel, own)) : own;
+  const Key own = recipe.kernel.key;
+  if (const auto& other = recipe.replacement) {
+    const Key keys[] = {own, other->kernel.key, other->probe.key};
+    const XXH128_hash_t hash = XXH3_128bits_withSeed(keys, sizeof keys, 0);
+    return {hash.low64, hash.high64};
+  }
+  return own;
 }
 
-Compiled ask_metal(const Library& wanted) {
-  AutoreleasePool pool;
-  MTL::Device* device = Device::get().metal;
+// Returns the failure, if there is one. That is not kept, since the system's compiler may recover.
+const char* compile_source(Library& library) {
+  std::lock_guard lock(library.mutex);
+  if (library.metal) {
+    return nullptr;
+  }
   auto options = NS::TransferPtr(MTL::CompileOptions::alloc()->init());
-  options->setLanguageVersion(static_cast<MTL::LanguageVersion>(wanted.language_version));
+  options->setLanguageVersion(static_cast<MTL::LanguageVersion>(library.language_version));
   // Its successor, setMathMode, needs macOS 15 or iOS 18.
-  options->setFastMathEnabled(wanted.has_fast_math);
-
-  NS::String* text = NS::String::string(wanted.source.c_str(), NS::UTF8StringEncoding);
+  options->setFastMathEnabled(library.has_fast_math);
+  NS::String* text = NS::String::string(library.source.c_str(), NS::UTF8StringEncoding);
   if (!text) {
-    return {{}, "its source is not UTF-8"};
+    return "its source is not UTF-8";
   }
   NS::Error* error = nullptr;
-  auto library = NS::TransferPtr(device->newLibrary(text, options.get(), &error));
-  if (!library) {
-    return {{}, describe(error)};
+  library.metal = NS::TransferPtr(Device::get().metal->newLibrary(text, options.get(), &error));
+  return library.metal ? nullptr : describe(error);
+}
+
+Compiled ask_metal(const Function& wanted) {
+  AutoreleasePool pool;
+  if (const char* failure = compile_source(*wanted.library)) {
+    return {{}, failure};
   }
+  MTL::Device* device = Device::get().metal;
+  NS::Error* error = nullptr;
   NS::String* name = NS::String::string(wanted.entry.c_str(), NS::UTF8StringEncoding);
-  auto function = NS::TransferPtr(library->newFunction(name));
+  auto function = NS::TransferPtr(wanted.library->metal->newFunction(name));
   if (!function) {
     return {{}, "its source has no function of that name"};
   }
@@ -96,16 +100,16 @@ Compiled ask_metal(const Library& wanted) {
 }
 
 // The compiler is another process, which the system may end when memory is short.
-Compiled build(const Library& library) {
-  Compiled compiled = ask_metal(library);
+Compiled build(const Function& function) {
+  Compiled compiled = ask_metal(function);
   const bool was_cut_off =
       std::strstr(compiled.failure.c_str(), "XPC_ERROR_CONNECTION_INTERRUPTED");
-  return was_cut_off ? ask_metal(library) : compiled;
+  return was_cut_off ? ask_metal(function) : compiled;
 }
 
 // Null unless it compiles, and allows that many threads.
-NS::SharedPtr<MTL::ComputePipelineState> build_for(const Library& library, int64_t threads) {
-  const Pipeline pipeline = build(library).pipeline;
+NS::SharedPtr<MTL::ComputePipelineState> build_for(const Function& function, int64_t threads) {
+  const Pipeline pipeline = build(function).pipeline;
   auto state = NS::TransferPtr(pipeline.metal);
   return threads > 0 && threads <= pipeline.max_threads ? state : decltype(state)();
 }
@@ -141,7 +145,7 @@ std::optional<bool> run_probe(const Recipe::Replacement& replacement) {
 bool passes_probe(const Recipe::Replacement& replacement) {
   Shared& shared = Shared::get();
   std::lock_guard lock(shared.probe_mutex);
-  const Key key = key_of(replacement.probe);
+  const Key key = replacement.probe.key;
   if (!shared.verdicts.contains(key)) {
     const std::optional<bool> verdict = run_probe(replacement);
     if (!verdict) {
@@ -245,13 +249,35 @@ void count_waiting_caller(int change) {
 
 }  // namespace
 
-std::vector<Compiled> compile(std::span<const Recipe> recipes) {
+Function::Function(std::shared_ptr<Library> own, std::string name)
+    : library(std::move(own)), entry(std::move(name)) {
+  const uint64_t options = uint64_t{library->language_version} << 1 | library->has_fast_math;
+  const uint64_t salt = XXH3_64bits_withSeed(entry.data(), entry.size(), options);
+  const std::string& source = library->source;
+  const XXH128_hash_t hash = XXH3_128bits_withSeed(source.data(), source.size(), salt);
+  key = {hash.low64, hash.high64};
+}
+
+std::vector<Compiled> compile(std::span<const Recipe* const> recipes) {
+  // One kernel of each library goes first, or all the threads would wait for the same library.
+  std::vector<size_t> order;
+  size_t firsts = 0;
+  for (size_t job = 0; job < recipes.size(); ++job) {
+    const bool is_first = std::none_of(order.begin(), order.begin() + firsts, [&](size_t other) {
+      return recipes[other]->kernel.library == recipes[job]->kernel.library;
+    });
+    order.push_back(job);
+    if (is_first) {
+      std::swap(order[firsts++], order.back());
+    }
+  }
   std::vector<Compiled> results(recipes.size());
   std::atomic<size_t> next = 0;
   count_waiting_caller(1);
   run_on_threads(std::min<size_t>(recipes.size(), std::thread::hardware_concurrency()), [&] {
-    for (size_t job = next++; job < recipes.size(); job = next++) {
-      results[job] = build_once(recipes[job]);
+    for (size_t turn = next++; turn < recipes.size(); turn = next++) {
+      const size_t job = order[turn];
+      results[job] = build_once(*recipes[job]);
       if (!results[job].pipeline.metal) {
         next = recipes.size();
       }

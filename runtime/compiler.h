@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,22 +16,35 @@ struct Pipeline {
   int64_t max_threads = 0;  // in one threadgroup
 };
 
+// It is compiled when one of its functions is first wanted.
 struct Library {
-  std::string entry;
   std::string source;
   uint32_t language_version;
   bool has_fast_math;
+
+  std::mutex mutex;  // held while it is compiled
+  NS::SharedPtr<MTL::Library> metal;
+};
+
+struct Function {
+  using Key = std::pair<uint64_t, uint64_t>;
+
+  Function(std::shared_ptr<Library> own, std::string name);
+
+  std::shared_ptr<Library> library;
+  std::string entry;
+  Key key;  // of the library that it had to itself, so it is the same in any that it shares
 };
 
 // All that compiling a kernel needs, so that it can be done after its program is gone.
 struct Recipe {
   struct Replacement {
-    Library kernel;
-    Library probe;
+    Function kernel;
+    Function probe;
     int64_t threads;
   };
 
-  Library kernel;
+  Function kernel;
   std::optional<Replacement> replacement;  // as the schema describes it
 };
 
@@ -40,8 +54,8 @@ struct Compiled {
   std::string failure;
 };
 
-// In parallel. Those after the first failure may be left undone.
-std::vector<Compiled> compile(std::span<const Recipe> recipes);
+// In parallel. After a failure, some may be left with neither a pipeline nor a failure.
+std::vector<Compiled> compile(std::span<const Recipe* const> recipes);
 
 // One at a time on another thread, whenever nobody has waited for `compile` for a while, and for as
 // long as the list lives. A later `compile` finds them done, or meets their failure itself.

@@ -1,4 +1,6 @@
 // What an executor does once, at load.
+#include <algorithm>
+
 #include "executor.h"
 
 namespace anodize {
@@ -95,10 +97,18 @@ Result<BufferView> Executor::weights_of(const schema::Binding& binding) {
 }
 
 Error Executor::load_pipelines() {
-  std::vector<uint32_t> certain, possible;
+  // The kernels under one guard stay together, so that the background finishes what one kind of
+  // call needs before it starts on the next.
+  std::vector<uint32_t> certain, possible, guards;
   for (const Step& step : steps_) {
     const uint32_t kernel = program().dispatches()->Get(step.dispatch)->kernel();
-    (values_.is_fixed(step.guard) ? certain : possible).push_back(kernel);
+    if (values_.is_fixed(step.guard)) {
+      certain.push_back(kernel);
+    } else if (std::ranges::count(possible, kernel) == 0) {
+      const auto place = std::ranges::upper_bound(guards, step.guard);
+      possible.insert(possible.begin() + (place - guards.begin()), kernel);
+      guards.insert(place, step.guard);
+    }
   }
   TRY(pipelines_.load(program(), values_, certain, possible));
   // Each call checks this too, but a GPU that cannot run the model should say so at load.

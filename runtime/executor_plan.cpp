@@ -63,7 +63,7 @@ Error Executor::fetch_deferred_kernels() {
       }
     }
   }
-  return lacking.empty() ? Error::Ok : pipelines_.fetch(lacking, values_);
+  return lacking.empty() ? Error::Ok : pipelines_.fetch(lacking);
 }
 
 Error Executor::plan(const Memory& memory) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "recipes.h"
+
 namespace anodize {
 namespace {
 
-// A library takes 0.2 to 0.8 s on a phone. A program with no more than this compiles them all at
+// A kernel takes 0.2 to 0.8 s on a phone. A program with no more than this compiles them all at
 // load, where a failure is easiest to handle.
 constexpr size_t kMostKernelsAtLoad = 10;
 
@@ -17,35 +19,10 @@ std::vector<const schema::Macro*> macros_of(const schema::Kernel& kernel) {
   return macros;
 }
 
-Recipe recipe_for(const schema::Program& program, uint32_t index, const Expressions& values) {
-  const schema::Kernel& kernel = *program.kernels()->Get(index);
-  std::string macros;
-  for (const schema::Macro* macro : macros_of(kernel)) {
-    const std::string value = std::to_string(values[macro->value()]);
-    macros += "#define " + macro->name()->str() + " " + value + "\n";
-  }
-  const auto library = [&](const auto* entry, const auto* texts, uint32_t version) {
-    Library made{entry->str(), macros, version, program.math_mode() == schema::MathMode::Fast};
-    for (uint32_t text : *texts) {
-      made.source += program.texts()->Get(text)->str();
-    }
-    return made;
-  };
-  Recipe recipe{library(kernel.entry(), kernel.source(), program.msl_version()), std::nullopt};
-  if (const schema::Replacement* other = kernel.replacement();
-      other && values[other->condition()]) {
-    recipe.replacement = {
-        library(other->entry(), other->source(), other->msl_version()),
-        library(other->probe_entry(), other->probe_source(), other->msl_version()),
-        values[other->threads()]};
-  }
-  return recipe;
-}
-
-Result<Pipeline> report(const Recipe& recipe, const Compiled& compiled) {
-  REQUIRE(compiled.pipeline.metal, NotSupported, "the kernel %s does not compile on %s: %s",
-          recipe.kernel.entry.c_str(), Device::get().name.c_str(), compiled.failure.c_str());
-  return compiled.pipeline;
+Error check_compiled(const schema::Kernel& kernel, const Compiled& compiled) {
+  REQUIRE(compiled.failure.empty(), NotSupported, "the kernel %s does not compile on %s: %s",
+          kernel.entry()->c_str(), Device::get().name.c_str(), compiled.failure.c_str());
+  return Error::Ok;
 }
 
 void drop_repeats(std::vector<uint32_t>& kernels) {
@@ -73,35 +50,33 @@ Error Pipelines::load(const schema::Program& program, const Expressions& values,
   all.insert(all.end(), possible.begin(), possible.end());
   drop_repeats(all);
   std::erase_if(all, is_specialized);
-  if (all.size() <= kMostKernelsAtLoad) {
-    return fetch(all, values);
-  }
-
   std::erase_if(certain, is_specialized);
-  TRY(fetch(certain, values));
-  backlog_ = std::make_shared<std::vector<Recipe>>();
-  for (uint32_t kernel : all) {
-    if (!is_fixed(kernel)) {
-      deferred_[kernel] = true;
-      backlog_->push_back(recipe_for(program, kernel, values));
-    }
+  backlog_ = std::make_shared<std::vector<Recipe>>(recipes_for(program, all, values));
+  for (size_t job = 0; job < all.size(); ++job) {
+    deferred_[all[job]] = &(*backlog_)[job];
   }
-  if (!backlog_->empty()) {
+  TRY(fetch(all.size() <= kMostKernelsAtLoad ? all : certain));
+  if (std::ranges::any_of(all, [&](uint32_t kernel) { return is_deferred(kernel); })) {
     compile_in_background(backlog_);
+  } else {
+    backlog_.reset();
   }
   return Error::Ok;
 }
 
-Error Pipelines::fetch(std::vector<uint32_t> kernels, const Expressions& values) {
+Error Pipelines::fetch(std::vector<uint32_t> kernels) {
   drop_repeats(kernels);
-  std::vector<Recipe> recipes;
+  std::vector<const Recipe*> recipes;
   for (uint32_t kernel : kernels) {
-    recipes.push_back(recipe_for(*program_, kernel, values));
+    recipes.push_back(deferred_[kernel]);
   }
   const std::vector<Compiled> results = compile(recipes);
   for (size_t job = 0; job < kernels.size(); ++job) {
-    fixed_[kernels[job]] = ET_UNWRAP(report(recipes[job], results[job]));
-    deferred_[kernels[job]] = false;
+    TRY(check_compiled(*program_->kernels()->Get(kernels[job]), results[job]));
+  }
+  for (size_t job = 0; job < kernels.size(); ++job) {
+    fixed_[kernels[job]] = results[job].pipeline;
+    deferred_[kernels[job]] = nullptr;
   }
   return Error::Ok;
 }
@@ -120,8 +95,10 @@ Result<Pipeline> Pipelines::get(uint32_t index, Expressions& values) {
       return pipeline;
     }
   }
-  const Recipe recipe = recipe_for(*program_, index, values);
-  Specialization fresh{index, {}, ET_UNWRAP(report(recipe, compile({&recipe, 1})[0]))};
+  const Recipe recipe = recipe_alone(*program_, index, values);
+  const Compiled compiled = compile(std::array{&recipe})[0];
+  TRY(check_compiled(kernel, compiled));
+  Specialization fresh{index, {}, compiled.pipeline};
   for (const schema::Macro* macro : *kernel.macros()) {
     fresh.macro_values.push_back(values.watch(macro->value()));
   }

@@ -25,7 +25,8 @@ Result<std::shared_ptr<Weights>> Weights::load(const schema::Blob& blob,
     TRY(weights->copy_range(0, data.size(), weights->whole_));
     weights->bytes_.Free();
   }
-  weights->residencies_.emplace_back(weights->whole_);
+  weights->is_sparse_ = blob.is_sparse();
+  weights->keep_resident(weights->whole_);
   return weights;
 }
 
@@ -38,9 +39,15 @@ Result<BufferView> Weights::view(uint64_t offset, uint64_t length) {
   Buffer& range = ranges_[{offset, length}];
   if (!range.metal()) {
     TRY(copy_range(offset, length, range));
-    residencies_.emplace_back(range);
+    keep_resident(range);
   }
   return BufferView{&range, offset};
+}
+
+void Weights::keep_resident(const Buffer& buffer) {
+  if (!is_sparse_) {
+    residencies_.emplace_back(buffer);
+  }
 }
 
 Error Weights::copy_range(uint64_t offset, uint64_t length, Buffer& buffer) const {

@@ -39,6 +39,7 @@ class Weights {
   BufferView whole() const { return {&whole_}; }
 
  private:
+  void keep_resident(const Buffer& buffer);
   Error copy_range(uint64_t offset, uint64_t length, Buffer& buffer) const;
 
   std::string key_;
@@ -46,6 +47,7 @@ class Weights {
   executorch::runtime::FreeableBuffer bytes_;  // ahead of the buffer that may wrap it
   Buffer whole_;
   std::map<std::pair<uint64_t, uint64_t>, Buffer> ranges_;
+  bool is_sparse_ = false;
   std::list<Residency> residencies_;  // after the buffers, so that it lets go of them first
 };
 

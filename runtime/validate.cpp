@@ -197,7 +197,25 @@ class Validator {
       TRY(expression(other->condition()));
       TRY(expression(other->threads()));
     }
+    if (const Sharing* sharing = kernel.sharing()) {
+      TRY(check(*sharing, *kernel.source()));
+      if (const Replacement* other = kernel.replacement()) {
+        TRY(check(*sharing, *other->source()));
+      }
+    }
     return kernel.macros() ? check_each(kernel.macros(), kMaxTables, "macros") : Error::Ok;
+  }
+
+  Error check(const Sharing& sharing, const flatbuffers::Vector<uint32_t>& source) {
+    TRY(index(sharing.library(), program_.kernels()->size(), "library"));
+    TRY(within(sharing.own_texts(), source.size(), "texts that are one kernel's own"));
+    TRY(identifier(*sharing.suffix()));
+    for (const flatbuffers::String* name : *sharing.names()) {
+      TRY(identifier(*name));
+      TRY(add_source(*name));
+      TRY(add_source(*sharing.suffix()));
+    }
+    return Error::Ok;
   }
 
   Error check(const Binding& binding) {

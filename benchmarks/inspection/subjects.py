@@ -7,17 +7,20 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from torch import nn
+
 from anodize.ir import index as ix
 from anodize.ir.graph import Graph
 from anodize.kernels.devices import SIMD_WIDTH, Device
 from anodize.kernels.launch import Launch
 from anodize.kernels.plan import plan
 from anodize.kernels.target import Target
-from benchmarks import catalog, modules
+from benchmarks import catalog, formats, mix, modules
 from benchmarks.cases import Case, DecoderCase, KernelCase, as_exported
 from benchmarks.families import Gemma4, Hybrid
 from benchmarks.metal import Address, Kernel
 from benchmarks.mlx import launches, sources
+from benchmarks.noise import Stretch
 from benchmarks.partitions import partition_of
 from benchmarks.work import GROUP, Attention, Linear, Model
 
@@ -56,12 +59,33 @@ class Subject:
         return math.prod(self.threads)
 
 
+class EveryFormat(mix.MixedCase):
+    """As few layers as give each kind of matrix every format that it has in the default mix."""
+
+    @staticmethod
+    def of(model: Model) -> "EveryFormat":
+        layers = max(len(_one_of_each_format(name)) for name in mix.recorded())
+        return EveryFormat(replace(model, layers=layers), catalog.MIXED.positions, catalog.PROMPT)
+
+    def _packed(self, name: str, depth: int, columns: int) -> tuple[nn.Module, dict[str, Stretch]]:
+        names, layer = _one_of_each_format(name), re.search(r"\d+", name)
+        return super()._packed(names[int(layer[0]) % len(names) if layer else 0], depth, columns)
+
+
+def _one_of_each_format(name: str) -> list[str]:
+    """Among the matrices that differ from `name` only in their layer."""
+    kind = re.sub(r"\d+", "", name)
+    alike = {form: x for x, form in mix.recorded().items() if re.sub(r"\d+", "", x) == kind}
+    return list(alike.values())
+
+
 def cases() -> list[Case]:
     decoders = map(_shortened, (*catalog.MODELS, *catalog.OTHER_MODELS))
     return [
         *(KernelCase(work, 1) for work in WORKS),
+        *(formats.FormatCase(name, _SIDE, _SIDE, 1) for name in formats.FORMATS),
         *(DecoderCase(model, catalog.POSITIONS, catalog.PROMPT) for model in decoders),
-        replace(catalog.MIXED, model=_shortened(catalog.MIXED.model)),
+        EveryFormat.of(catalog.MIXED.model),
         *(case for case in modules.CASES if case.name.startswith("whole/")),
     ]
 

@@ -171,12 +171,13 @@ class Rewriter {
         tokens_[tokens_[index].statement].among({"typedef", "using"})) {
       return;
     }
-    if (std::ranges::none_of(kernels_, [&](const Kernel& kernel) {
-          return kernel.body < index && index < tokens_[kernel.body].partner;
-        })) {
+    auto kernel = std::ranges::find_if(kernels_, [&](const Kernel& kernel) {
+      return kernel.body < index && index < tokens_[kernel.body].partner;
+    });
+    if (kernel == kernels_.end()) {
       tokens_.fail(index, "a threadgroup variable can be declared only in a kernel");
     }
-    std::string number = to_string(threadgroup_variables_++);
+    std::string number = to_string(threadgroup_variables_[kernel->body]++);
     std::string references;
     int end = index;
     do {
@@ -252,12 +253,55 @@ class Rewriter {
         erase(kernel.body + 1, tokens_[kernel.body].partner);
       }
     }
+    drop_unused_declarations(kept);
     int result_type = tokens_.find(tokens_[kept.body].statement, {"void"});
     output_[result_type].insert(0, "__INLINE ");
     output_[kept.body] += " (void)__msl::reflect_thread_limit<int(" + kept.thread_limit + ")>;";
   }
 
  private:
+  // A library may hold many kernels, each after structs and typedefs of its own. With the others'
+  // gone, a kernel's code has the same key in the cache whichever library it came from.
+  void drop_unused_declarations(const Kernel& kept) {
+    if (std::ranges::count(kernels_, false, &Kernel::is_template) < 2 || kept.instantiation >= 0) {
+      return;
+    }
+    std::vector<int> starts = {0};
+    for (int index = 0; index < tokens_.size();
+         index = std::max(index, tokens_[index].partner) + 1) {
+      int last = std::max(index, tokens_[index].partner);
+      if (tokens_[last] == ";" || (tokens_[last] == "}" && tokens_[last + 1] != ";")) {
+        starts.push_back(last + 1);
+      }
+    }
+    std::set<std::string_view> used;
+    for (size_t number = starts.size() - 1; number-- > 0;) {
+      int first = starts[number];
+      int end = starts[number + 1];
+      bool is_struct = tokens_[first] == "struct" && tokens_[first + 2] == "{";
+      bool is_typedef = tokens_[first] == "typedef" && tokens_[end - 2].kind == Kind::Word;
+      bool is_other_kernel = std::ranges::any_of(kernels_, [&](const Kernel& kernel) {
+        return &kernel != &kept && kernel.instantiation < 0 && !kernel.is_template &&
+               tokens_[kernel.body].partner == end - 1;
+      });
+      bool is_unused =
+          is_other_kernel || ((is_struct || is_typedef) &&
+                              !used.contains(tokens_[is_struct ? first + 1 : end - 2].text));
+      for (int index = first; index < end; ++index) {
+        if (is_unused) {
+          output_[index].clear();
+          spaces_[index].clear();
+        } else {
+          used.insert(tokens_[index].text);
+        }
+      }
+      if (!is_unused && spaces_[first].find("#pragma") == std::string::npos) {
+        spaces_[first] = "\n# " + to_string(tokens_[first].line) + " \"" +
+                         std::string(tokens_[first].file) + "\"\n";
+      }
+    }
+  }
+
   void erase(int first, int end) {
     for (int index = first; index < end; ++index) {
       output_[index].clear();
@@ -284,7 +328,7 @@ class Rewriter {
   std::vector<std::string> output_;
   std::set<std::string_view> members_;
   std::set<std::string> definitions_;
-  int threadgroup_variables_ = 0;
+  std::map<int, int> threadgroup_variables_;  // how many, by their kernel's body
 };
 
 // The entry point takes the kernel's buffers in the order of their slots.

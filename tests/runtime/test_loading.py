@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from anodize.native import DelegateError
+from anodize.payload import schema
 from anodize.payload.schema import Operation
 from tests.runtime.files import call, load, load_error
-from tests.runtime.programs import PAGE, add_weights, macro_value
+from tests.runtime.programs import PAGE, add_weights, macro_value, table
 from tests.simulator.metal import count, simulator
 
 # Pipelines last as long as the process, so each test needs kernels that no other has.
@@ -76,8 +77,50 @@ def test_weights_are_resident_for_as_long_as_they_are_loaded():
     assert count("resident_bytes") == before
 
 
+def test_a_sparse_blob_is_read_but_not_kept_resident():
+    gc.collect()
+    before, draft = count("resident_bytes"), add_weights()
+    draft.program.blobs[0].isSparse = True
+    program = load(draft)
+    assert call(program, torch.ones(2)) == [[1, 2]]
+    assert count("resident_bytes") == before
+
+
 def test_a_call_whose_work_ends_in_time_does_not_sleep():
     program = load(add_weights())
     before = count("sleeps")
     assert call(program, torch.ones(2)) == [[1, 2]]
     assert count("sleeps") == before
+
+
+def sharing(draft, **fields):
+    """Puts all the kernels in one library."""
+    for number, kernel in enumerate(draft.program.kernels):
+        usual = {"ownTexts": 1, "names": [], "suffix": f"_{number}"}
+        kernel.sharing = table(schema.SharingT, **usual | fields)
+    return draft
+
+
+def test_kernels_that_share_a_library_keep_their_own_macros():
+    draft, values = choice_of(3)
+    before = count("libraries")
+    program = load(sharing(draft))
+    assert [call(program, number)[0][0] for number in range(3)] == values
+    assert count("libraries") == before + 1
+
+
+def test_a_shared_library_that_does_not_compile_fails_the_load_with_the_cause():
+    assert "undeclared" in load_error(sharing(choice_of(3, last="broken")[0]))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"library": 2}, "refers to library 2"),
+        ({"ownTexts": 3}, "3 texts that are one kernel's own"),
+        ({"suffix": "\n#error"}, "is not an identifier"),
+        ({"names": ["a b"]}, "is not an identifier"),
+    ],
+)
+def test_a_library_that_is_described_wrongly_is_refused(fields, message):
+    assert message in load_error(sharing(choice_of(1)[0], **fields))

@@ -9,11 +9,12 @@ from anodize.ir import index as ix
 from anodize.ir.graph import Argument
 from anodize.ir.index import Index
 from anodize.ir.values import Buffer, Region, Value
-from anodize.kernels.launch import Binding, Launch
+from anodize.kernels.launch import Binding, KernelSource, Launch
 from anodize.kernels.plan import Plan
 from anodize.payload import schema
 from anodize.payload.container import FORMAT_VERSION
 from anodize.payload.expressions import ExpressionTable
+from anodize.payload.libraries import share_libraries
 from anodize.payload.report import Report
 from anodize.payload.weights import Blob
 from anodize.schedule.arena import follow_sizes, plan_arena, stack_arena
@@ -62,6 +63,7 @@ class _Builder:
         self.states = {buffer: number for number, buffer in enumerate(plan.graph.counters)}
         self.kernels: dict[Hashable, int] = {}
         self.kernel_tables: list[schema.KernelT] = []
+        self.kernel_sources: list[KernelSource] = []
         self.expressions = ExpressionTable(self.text)
         self.expression = self.expressions.add
         # A model with states is called for every token, and soon meets its largest sizes anyway.
@@ -77,6 +79,7 @@ class _Builder:
     def program(self) -> schema.ProgramT:
         graph = self.plan.graph
         dispatches = [self.dispatch(launch) for launch in self.plan.launches]
+        self.share_libraries(dispatches)
         states = [self.state(buffer) for buffer in self.states]
         program = _table(
             schema.ProgramT,
@@ -170,7 +173,17 @@ class _Builder:
                 tiling=launch.tiling and launch.tiling.encode(),
             )
             self.kernel_tables.append(table)
+            self.kernel_sources.append(launch.source)
         return number
+
+    def share_libraries(self, dispatches: list[schema.DispatchT]) -> None:
+        """A kernel whose macros depend on the call is compiled alone, for each of their values."""
+        guards: list[set[int]] = [set() for _ in self.kernel_tables]
+        for dispatch in dispatches:
+            guards[dispatch.kernel].add(dispatch.guard)
+        varying = self.expressions.varying()
+        kernels = zip(self.kernel_tables, self.kernel_sources, map(frozenset, guards), strict=True)
+        share_libraries([k for k in kernels if varying.isdisjoint(m.value for m in k[0].macros)])
 
     def replacement(self, launch: Launch) -> schema.ReplacementT | None:
         if (other := launch.replacement) is None:

@@ -10,6 +10,7 @@ from anodize.payload import schema
 
 _NAMES = {number: name for name, number in vars(schema.Operation).items() if name[0].isupper()}
 _FUNCTIONS = ix.ARITHMETIC | {"Add": operator.add, "Multiply": operator.mul}
+_OF_A_CALL = ("InputSize", "InputInteger", "InputElement", "Counter")
 
 # A 64-bit integer in digits whose products are far from overflowing.
 _BASE = 2**16
@@ -42,6 +43,15 @@ class ExpressionTable:
         if index not in self._numbers:
             self._numbers[index] = self._fold("Add", [self._term(term) for term in index.terms])
         return self._numbers[index]
+
+    def varying(self) -> set[int]:
+        """The entries that may differ from one call to the next."""
+        found: set[int] = set()
+        for number, entry in enumerate(self.entries):
+            name = _NAMES[entry.operation]
+            if name in _OF_A_CALL or (name in _FUNCTIONS and found.intersection(_operands(entry))):
+                found.add(number)
+        return found
 
     def _term(self, term: ix.Term) -> int:
         monomial, scale = term
@@ -126,8 +136,11 @@ def evaluate(
         elif name == "Counter":
             values.append(0)
         elif name in _FUNCTIONS:
-            operands = (entry.a, entry.b, entry.c)[: 3 if name == "Select" else 2]
-            values.append(_FUNCTIONS[name](*(values[operand] for operand in operands)))
+            values.append(_FUNCTIONS[name](*(values[operand] for operand in _operands(entry))))
         else:
             values.append(fact(name, entry.a, entry.b))
     return values
+
+
+def _operands(entry: schema.ExpressionT) -> tuple[int, ...]:
+    return (entry.a, entry.b, entry.c)[: 3 if entry.operation == schema.Operation.Select else 2]
