@@ -133,9 +133,10 @@ struct Matvec {
     }
     wait_for_threadgroup<Threads>();
     // From about four rows arithmetic takes longer than reading, so absent rows are left out.
-    if (Rows == 4 && operands.rows() <= 2) {
+    const int used = at.row + Rows < operands.rows() ? Rows : (operands.rows() - 1) % Rows + 1;
+    if (Rows == 4 && used <= 2) {
       take_turns<(Rows == 4 ? 2 : Rows)>(operands, shared, at, first, length);
-    } else if (Rows == 4 && operands.rows() == 3) {
+    } else if (Rows == 4 && used == 3) {
       take_turns<(Rows == 4 ? 3 : Rows)>(operands, shared, at, first, length);
     } else {
       take_turns<Rows>(operands, shared, at, first, length);

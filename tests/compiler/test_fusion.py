@@ -133,3 +133,50 @@ def test_methods_that_fuse_differently_store_their_weights_once():
 def test_more_operands_than_buffer_slots():
     inputs = [torch.randn(2, 3) for _ in range(40)]
     check(lambda *xs: (sum(xs), torch.cat(xs)), *inputs)
+
+
+def labels_with(loaded, rows):
+    return [dispatch.label for dispatch in loaded.explain(size=rows).program]
+
+
+def test_a_small_matrix_keeps_its_norm_for_as_many_rows_as_a_draft_has():
+    def normalized(columns):
+        return torch.nn.Sequential(torch.nn.RMSNorm(256, 1e-5), random_linear(256, columns))
+
+    rows = [{0: Dim("rows", min=1, max=64)}]
+    model = normalized(22)
+    small = check(model, torch.randn(2, 256), dynamic=rows)
+    for x in (torch.randn(count, 256) for count in range(3, 10)):
+        assert_matches(small(x), in_float64(model, x))
+    large = lower(export(normalized(40_000), torch.randn(2, 256), dynamic=rows))
+    assert [len(labels_with(small, count)) for count in (4, 8, 9)] == [1, 1, 2]
+    assert [len(labels_with(large, count)) for count in (4, 5)] == [1, 2]
+
+
+def test_a_norm_of_which_only_the_last_rows_are_read_joins_their_matmul():
+    layer = random_linear(64, 10)
+
+    class Head(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, x, wanted):
+            normalized = F.rms_norm(x, [64])
+            return self.layer(normalized.narrow(0, x.shape[0] - wanted.shape[0], wanted.shape[0]))
+
+    sizes = [{0: Dim("tokens", min=1, max=40)}, {0: Dim("wanted", min=1, max=8)}]
+    loaded = check(Head(), torch.randn(9, 64), torch.zeros(2), dynamic=sizes)
+    assert loaded.explain().dispatches == 1
+    for tokens, wanted in [(1, 1), (40, 1), (8, 8), (13, 5)]:
+        inputs = torch.randn(tokens, 64), torch.zeros(wanted)
+        assert_matches(loaded(*inputs), in_float64(Head(), *inputs))
+    with pytest.raises(RuntimeError, match="elements, not"):
+        loaded(torch.randn(3, 64), torch.zeros(5))
+
+
+def test_a_padded_norm_computes_no_statistics_for_its_padding():
+    def padded(x):
+        return F.pad(F.rms_norm(x, [64]), (0, 0, 4000, -4000))
+
+    assert check(padded, torch.randn(4002, 64)).explain().dispatches == 2

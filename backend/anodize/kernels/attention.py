@@ -94,7 +94,8 @@ def _splits(device: Device, attention: Attention, keys: Index) -> Index:
     most = ix.clamp(device.most_partials // ix.maximum(queries, 1), 1, device.most_splits)
     splits = ix.minimum(ix.ceil_divide(keys, device.keys_per_split), most)
     is_narrow = ix.at_most(queries, device.split_queries)
-    return ix.select(all_of(is_narrow, ix.less(device.unsplit_keys, keys)), splits, 1)
+    unsplit = device.unsplit_keys + device.more_unsplit_keys * (attention.queries - 1)
+    return ix.select(all_of(is_narrow, ix.less(unsplit, keys)), splits, 1)
 
 
 def _heads_sharing_keys(device: Device, attention: Attention) -> int:

@@ -54,6 +54,9 @@ class Device:
     transposing_tile: tuple[int, int]  # threads along the axis that it reads, and that it writes
 
     few_rows: int  # up to this many rows, a matmul streams its weights instead of tiling
+    # A small matrix does so for more, while the extra rows times its weights are at most this. The
+    # second is for one with a fused norm, which the other kernels leave to a dispatch of its own.
+    spare_products: tuple[int, int]
     matvec_threads: int
     matvec_columns: int  # for each team, when the matrix is large enough to fill the GPU
     matvec_rows: int  # for each team, when there is more than one
@@ -66,7 +69,8 @@ class Device:
     some_rows: int  # up to this many, it takes the thin kernel
     thin_rows: int  # for each threadgroup
     thin_columns: int  # for each threadgroup, when the matrix is large enough to fill the GPU
-    thin_simd_groups: int
+    # On a full GPU, the most that have registers for the largest tile, and the most for a smaller.
+    thin_simd_groups: tuple[int, int, int]
     matmul_tiles: tuple[MatmulTile, ...]  # the first that fills the GPU, or the last
     stage_bytes: int  # of its operands, unless it is the last
     prefetched_bits: int  # wider codes take too many registers to be loaded a stage ahead
@@ -86,6 +90,7 @@ class Device:
     attention_bytes: int  # of keys, that a lane has in flight
     grouped_keys: int  # but at least this many keys, where heads share them
     unsplit_keys: int  # a longer stretch of keys is shared among threadgroups
+    more_unsplit_keys: int  # for each further query; none where heads gain more by sharing loads
     keys_per_split: int
     most_splits: int
     prologue_elements: int  # that a threadgroup may prepare for its own head
@@ -133,6 +138,7 @@ APPLE = Device(
     unrolled_terms=9,
     transposing_tile=(32, 8),
     few_rows=4,
+    spare_products=(0, 8 << 20),
     matvec_threads=128,
     matvec_columns=4,
     matvec_rows=4,
@@ -145,7 +151,7 @@ APPLE = Device(
     some_rows=32,
     thin_rows=16,
     thin_columns=16,
-    thin_simd_groups=4,
+    thin_simd_groups=(4, 4, 4),
     matmul_tiles=(MatmulTile(32, 64, 32, 2, 2, 1), MatmulTile(32, 32, 64, 2, 2, 1)),
     stage_bytes=8 << 10,
     prefetched_bits=4,
@@ -162,6 +168,7 @@ APPLE = Device(
     attention_bytes=64,
     grouped_keys=2,
     unsplit_keys=512,
+    more_unsplit_keys=0,
     keys_per_split=256,
     most_splits=64,
     most_partials=128,
@@ -190,10 +197,11 @@ NVIDIA = replace(
     cores=132,
     busy_threads=65536,
     few_rows=2,
+    spare_products=(4 << 20, 12 << 20),
     matvec_rows=2,
     staged_depth=4096,
     thin_columns=32,
-    thin_simd_groups=8,
+    thin_simd_groups=(4, 8, 16),
     matmul_tiles=(
         MatmulTile(128, 64, 64, 2, 2, 1),
         MatmulTile(64, 64, 64, 2, 2, 1),
@@ -209,6 +217,7 @@ NVIDIA = replace(
     attention_bytes=192,
     grouped_keys=1,
     unsplit_keys=192,
+    more_unsplit_keys=192,
     keys_per_split=64,
     query_bytes=512,
     attention_tile_bytes=8192,

@@ -109,7 +109,7 @@ def team_width(target: Target, rows: Index, work: int) -> Index:
         shares = work // device.least_team_share
         # A lone row is bound by latency, so idle threads cost less than a second trip to memory.
         shares = power_of_two_above(shares) if ix.low(rows) == 1 else shares
-        most = min(shares, device.widest_team)
+        most = min(shares, device.widest_team, device.loop_threads)
         return power_of_two_below(min(max(wanted, device.least_team), most))
 
     return target.choose(width)

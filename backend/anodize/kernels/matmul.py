@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 
 from anodize.ir import index as ix
+from anodize.ir.experts import ExpertMatmul
 from anodize.ir.index import Index
 from anodize.kernels import tensor_matmul
 from anodize.kernels.choices import all_of
 from anodize.kernels.devices import Device
 from anodize.kernels.launch import Launch, Planning
 from anodize.kernels.matmul_operands import MatmulOperands
-from anodize.kernels.matmul_tiles import matmul_tile, matvec_tile, thin_tile
+from anodize.kernels.matmul_tiles import BLOCK, matmul_tile, matvec_tile, thin_tile
 from anodize.kernels.tiling import Tiling
 from anodize.schedule.decisions import MatmulStep
 
@@ -20,6 +21,7 @@ def launch_matmul(step: MatmulStep, planning: Planning) -> Iterator[Launch]:
     """One launch for each range of row counts that can occur, under a guard."""
     operands = MatmulOperands(step, planning)
     rows = operands.matmul.rows
+    few_rows = partial(_few_rows, step)
 
     def band(limits: Callable[[Device], tuple[int, Index]]) -> Index:
         """Whether the rows are more than the first limit and at most the second."""
@@ -32,13 +34,13 @@ def launch_matmul(step: MatmulStep, planning: Planning) -> Iterator[Launch]:
 
     def some_rows(device: Device) -> int:
         """The thin kernel adds up only in fp32."""
-        return max(device.few_rows, device.some_rows * operands.matmul.total_type.is_float)
+        return max(few_rows(device), device.some_rows * operands.matmul.total_type.is_float)
 
     if (guard := ix.at_most(rows, 1)) != 0:
         yield launch_matvec(operands.for_one_row(), "one row", guard)
-    if (guard := band(lambda device: (1, device.few_rows))) != 0:
+    if (guard := band(lambda device: (1, few_rows(device)))) != 0:
         yield launch_matvec(operands, "few rows", guard)
-    if (guard := band(lambda device: (device.few_rows, some_rows(device)))) != 0:
+    if (guard := band(lambda device: (few_rows(device), some_rows(device)))) != 0:
         yield launch_thin(operands, guard)
     if (guard := band(lambda device: (some_rows(device), rows))) != 0:
         yield launch_tiled(operands, guard)
@@ -46,7 +48,16 @@ def launch_matmul(step: MatmulStep, planning: Planning) -> Iterator[Launch]:
 
 def runs_prologue(step: MatmulStep, device: Device) -> Index:
     """Only a matvec computes a fused norm."""
-    return ix.at_most(step.matmuls[0].tokens, max(device.few_rows, 1))
+    return ix.at_most(step.matmuls[0].tokens, max(_few_rows(step, device), 1))
+
+
+def _few_rows(step: MatmulStep, device: Device) -> int:
+    """The most that a matvec takes."""
+    if isinstance(step.matmuls[0], ExpertMatmul):
+        return device.few_rows
+    weights = ix.high(sum(m.batch * m.depth * m.columns for m in step.matmuls))
+    extra = device.spare_products[step.normalization is not None] // max(weights, 1)
+    return max(device.few_rows, min(device.few_rows + extra, BLOCK))
 
 
 def launch_matvec(operands: MatmulOperands, variant: str, guard: Index) -> Launch:

@@ -68,16 +68,31 @@ def _matvec_team(operands: MatmulOperands, rows: int, device: Device) -> tuple[I
 
 
 def thin_tile(operands: MatmulOperands, device: Device) -> Tile:
-    matmul, most = operands.matmul, device.thin_simd_groups
+    """The depth is shared among more SIMD groups where the columns alone leave the GPU idle."""
+    matmul, is_packed = operands.matmul, operands.weights.format.is_packed
+    # A decoder verifies drafts far more often than it reads a short prompt, and a second block of
+    # rows costs registers even where it is skipped. Dense weights are too dear to read again.
+    suited_rows = ix.low(matmul.rows) if is_packed else ix.high(matmul.rows)
+    rows = BLOCK if suited_rows <= BLOCK else device.thin_rows
+    widest = device.thin_columns if is_packed else BLOCK
     turns = ix.ceil_divide(typical(matmul.depth), THIN_TURN)
-    deep = first_good(powers_of_two(1, most), lambda n: ix.at_most(turns, n))
-    half_idle_at_the_end = all_of(ix.less(deep, turns), ix.at_most(deep, 2 * (-turns % most)))
-    deep = ix.select(half_idle_at_the_end, most // 2, deep)
-    lanes = typical(operands.columns) * typical(matmul.batch) * SIMD_WIDTH * deep
-    widest = device.thin_columns if operands.weights.format.is_packed else BLOCK
-    options = powers_of_two(BLOCK, widest)[::-1]
-    columns = first_good(options, lambda n: ix.at_most(device.busy_threads * n, lanes))
-    rows = BLOCK if ix.high(matmul.rows) <= BLOCK else device.thin_rows
+    least, usual, most = device.thin_simd_groups
+
+    def fills_gpu(columns: int, deep: Index) -> Index:
+        lanes = typical(operands.columns) * typical(matmul.batch) * SIMD_WIDTH * deep
+        return ix.at_most(device.busy_threads * columns, lanes)
+
+    def is_deep_enough(deep: int) -> Index:
+        is_plenty = all_of(int(deep >= least), fills_gpu(widest, deep))
+        more_would_idle = all_of(int(2 * deep >= least), ix.at_most(deep, -turns % (2 * deep)))
+        is_fair = all_of(more_would_idle, fills_gpu(BLOCK, deep))
+        return any_of(ix.at_most(turns, deep), is_plenty, is_fair)
+
+    def suits(columns: int) -> Index:
+        return all_of(fills_gpu(columns, deep), ix.at_most(columns * deep, widest * usual))
+
+    deep = first_good(powers_of_two(1, most if rows == BLOCK else usual), is_deep_enough)
+    columns = first_good(powers_of_two(BLOCK, widest)[::-1], suits)
     return {"ROWS": rows, "COLUMNS": columns, "DEEP": deep}
 
 

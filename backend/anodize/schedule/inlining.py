@@ -42,6 +42,7 @@ class _Body:
     operands: set[Value] = field(default_factory=set)
     inlined: int = 0
     row: frozenset[ix.Variable] | None = None  # the variables that its reductions depend on
+    branches: bool = False  # a load may then lie out of bounds, on a side that is not taken
 
 
 def choose_stored(results: Sequence[Value], limits: Limits) -> Inlining:
@@ -59,6 +60,7 @@ def choose_stored(results: Sequence[Value], limits: Limits) -> Inlining:
             heapq.heappush(pending, (-value.serial, value))
 
     def note(reader: Value, scalars: Sequence[Scalar]) -> None:
+        bodies[reader].branches |= any(isinstance(x, sc.Branch) for x in sc.walk(scalars))
         for load in sc.loads_in(scalars):
             if load.value.is_reduction:
                 bodies[reader].row = ix.variables_of(*load.indices)
@@ -178,11 +180,14 @@ def _is_row(value: Map, reader: Value, body: _Body, load: Load, limits: Limits) 
     row = ix.variables_of(*load.indices)
     rows = ix.product(variable.extent for variable in row)
     row_length = ix.product(variable.extent for variable in variables - row)
+    # Reductions are computed ahead of any branch, so their rows have to exist.
+    is_always_read = isinstance(reader, Map) and not body.branches
+    sides = zip(load.indices, value.shape, strict=True)
     return (
         row <= variables
         and body.row in (None, row)
-        and ix.at_most(rows, value.count) == 1
+        and ix.high(rows) <= ix.high(value.count)
         and ix.high(row_length) <= limits.longest_row
         and not any(sc.lookups_in(load.indices))
-        and all(ix.within(i, 0, n) == 1 for i, n in zip(load.indices, value.shape, strict=True))
+        and (is_always_read or all(ix.within(index, 0, size) == 1 for index, size in sides))
     )
