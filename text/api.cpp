@@ -1,4 +1,4 @@
-// The functions of anodize/text.h, and the opening of any task's model.
+// The functions of anodize/text.h, `show`, and the opening of any task's model.
 #include "saved_session.h"
 #include "session.h"
 
@@ -95,6 +95,15 @@ AnodizeStatus anodize_session_logits(AnodizeSession* session, const int32_t* tok
                                      float* logits) {
   EXPECT_GIVEN(session && (tokens || count == 0) && logits);
   return session->session.logits({tokens, count}, logits);
+}
+
+AnodizeStatus anodize_session_show(AnodizeSession* handle, const AnodizeImage* images,
+                                   size_t count) {
+  EXPECT_GIVEN(handle && (images || count == 0));
+  Session& session = handle->session;
+  PASS(session.cache.images.show(session.cache.model(), {images, count}));
+  session.give_up_reply();
+  return ANODIZE_OK;
 }
 
 void anodize_session_cancel(AnodizeSession* session) {

@@ -11,8 +11,17 @@ constexpr size_t kCheckpoints = 2;
 
 }  // namespace
 
+size_t Cache::shared_with(Tokens text) const {
+  const size_t most = std::min(text.size(), tokens_.size());
+  size_t shared = 0;
+  while (shared < most && images.key(shared, text[shared]) == tokens_[shared]) {
+    ++shared;
+  }
+  return shared;
+}
+
 bool Cache::has_logits_after(Tokens text) const {
-  return has_logits_ && std::ranges::equal(text, tokens_);
+  return has_logits_ && text.size() == tokens_.size() && shared_with(text) == text.size();
 }
 
 size_t Cache::reusable(Tokens text) const {
@@ -28,8 +37,7 @@ size_t Cache::undoable() const {
 
 // The last token is always computed, for its logits.
 Cache::Start Cache::start_for(Tokens text) const {
-  const Tokens known = text.first(text.size() - 1);
-  const size_t shared = std::ranges::mismatch(known, tokens_).in1 - known.begin();
+  const size_t shared = shared_with(text.first(text.size() - 1));
   const Rollback limit = model_->rollback.value_or(Rollback{});
   if (furthest_ <= limit.capacity || furthest_ - shared <= limit.positions) {
     return {shared, nullptr};
@@ -62,7 +70,7 @@ void Cache::go_back(Start start) {
 void Cache::drop_all_but(Tokens text) {
   // A pass that ran ahead of the last reply may have failed since, which is no fault of this text.
   settle();
-  if (std::ranges::mismatch(tokens_, text).in1 == tokens_.end()) {
+  if (shared_with(text) == tokens_.size()) {
     return;
   }
   dropped_ = furthest_;
@@ -87,6 +95,7 @@ Status Cache::compute(Tokens text, Tokens draft, size_t checkpoint,
     return ANODIZE_OK;
   }
   go_back(start_for(text));
+  checkpoint = images.boundary(*model_, checkpoint);
   const bool needs_checkpoints = model_->rollback && model_->rollback->positions < model_->context;
   while (true) {
     const size_t done = tokens_.size();
@@ -95,7 +104,10 @@ Status Cache::compute(Tokens text, Tokens draft, size_t checkpoint,
       PASS(keep_checkpoint());
     }
     const size_t end = std::min(is_before_checkpoint ? checkpoint : text.size(), text.size());
-    const Tokens piece = text.subspan(done, std::min(end - done, model_->chunk));
+    const size_t furthest = std::min(end, done + model_->chunk);
+    const size_t boundary = images.boundary(*model_, furthest);
+    EXPECT(boundary > done, BAD_FILE, "a view of an image is longer than the model's chunk");
+    const Tokens piece = text.subspan(done, boundary - done);
     if (done + piece.size() == text.size() && piece.size() + draft.size() <= model_->chunk) {
       std::vector<int32_t> last(piece.begin(), piece.end());
       last.insert(last.end(), draft.begin(), draft.end());
@@ -110,11 +122,15 @@ Status Cache::compute(Tokens text, Tokens draft, size_t checkpoint,
 }
 
 Status Cache::pass(Tokens tokens, size_t rows) {
+  const size_t position = tokens_.size(), count = std::max<size_t>(tokens.size(), 1);
+  PASS(clearing_on_failure(images.mark(*model_, stream_, position, count, marks_)));
   PASS(clearing_on_failure(
-      model_->pass(stream_, tokens, tokens_.size(), rows, host_logits_, latest_)));
+      model_->pass(stream_, tokens, position, rows, marks_, host_logits_, latest_)));
   // A token that is still on the GPU gets its place, and `choose` fills that in.
-  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  tokens_.resize(tokens_.size() + tokens.empty());
+  tokens_.resize(position + count);
+  for (size_t index = 0; index < tokens.size(); ++index) {
+    tokens_[position + index] = images.key(position + index, tokens[index]);
+  }
   furthest_ = std::max(furthest_, tokens_.size());
   has_logits_ = rows == 1;
   return ANODIZE_OK;
@@ -142,8 +158,7 @@ Status Cache::choose(const SamplerInputs& inputs, bool runs_ahead, std::vector<C
   return ANODIZE_OK;
 }
 
-Status Cache::call(const char* method, std::initializer_list<Input> inputs,
-                   std::span<float> output) {
+Status Cache::call(const char* method, std::initializer_list<Input> inputs, Output output) {
   if (!tokens_.empty()) {
     clear();
   }

@@ -6,7 +6,7 @@
 
 #include <atomic>
 
-#include "model.h"
+#include "images.h"
 
 namespace anodize::text {
 
@@ -48,11 +48,14 @@ class Cache {
 
   // Runs another of the task's methods. It may write states that every pass reads, such as what a
   // model has heard, so the cached text is dropped. Any later failure loses what it wrote.
-  Status call(const char* method, std::initializer_list<Input> inputs, std::span<float> output);
+  Status call(const char* method, std::initializer_list<Input> inputs, Output output);
 
   // Waits for the GPU. A failure only empties the cache.
   void settle() { (void)wait(latest_); }
   void clear();
+
+  // Of the texts that it is given. Two texts agree only as far as their images do.
+  Images images;
 
  private:
   friend class SavedSession;
@@ -62,6 +65,7 @@ class Cache {
     size_t position;
     const Checkpoint* checkpoint;
   };
+  size_t shared_with(Tokens text) const;
   Start start_for(Tokens text) const;
   void go_back(Start start);
   // Whether some state has no slot of its own for each position.
@@ -87,11 +91,11 @@ class Cache {
   AnodizeStream* stream_ = nullptr;
   uint64_t latest_ = 0;  // the ticket of the latest call
 
-  std::vector<int32_t> tokens_;  // whose passes have been submitted
+  std::vector<int32_t> tokens_;  // whose passes have been submitted, by `Images::key`
   size_t furthest_ = 0;          // the most tokens since the last start at position 0
   size_t dropped_ = 0;           // until tokens_ is this long, states may hold dropped text
   bool has_logits_ = false;      // one row, after all of tokens_
-  std::vector<float> host_logits_;
+  std::vector<float> marks_, host_logits_;
   std::vector<Checkpoint> checkpoints_;  // shortest first, all of them prefixes of tokens_
 };
 

@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "image_rule.h"
 #include "status.h"
 
 namespace anodize::text {
@@ -60,6 +61,17 @@ struct Input {
   std::initializer_list<size_t> sizes;
 };
 
+// Where a method's result goes. It must be just as long.
+struct Output {
+  template <typename Element>
+  Output(Element* data, size_t count)
+      : data(data), element_size(sizeof(Element)), size(count * sizeof(Element)) {}
+  Output(std::vector<float>& floats) : Output(floats.data(), floats.size()) {}
+
+  void* data;
+  size_t element_size, size;
+};
+
 class Model {
  public:
   Status open(const char* pte, const char* ptd, int32_t wanted_context, AnodizeTask wanted_task);
@@ -79,9 +91,13 @@ class Model {
   // Of a speech model, as transcript.cpp reads them.
   std::vector<int64_t> speech_sizes;
   std::vector<int64_t> speech_tokens;
+  // Of a model that takes images: the features of a token, and else 0.
+  size_t feature_width = 0;
+  ImageRule image_rule = {};
 
   bool samples_on_gpu() const { return sample_ != nullptr; }
   size_t mask_words() const { return (vocabulary + 31) / 32; }
+  size_t mark_width() const { return feature_width + 8; }  // as llm/image_tokens.py has it
   Layout layout_of(const AnodizeState& state) const;
   bool is_own_file(const char* path) const;
   Status bytes(const char* method, std::span<const uint8_t>& bytes);
@@ -91,14 +107,14 @@ class Model {
   //
   // A pass leaves the logits of its last `rows` tokens in the stream. With no `tokens`, it takes
   // the first of the latest choices, from where the GPU will put it. In a file with no sampler it
-  // waits, and writes `host_logits`.
+  // waits, and writes `host_logits`. Only a model that takes images reads `marks`.
   Status pass(AnodizeStream* stream, Tokens tokens, size_t position, size_t rows,
-              std::vector<float>& host_logits, uint64_t& ticket);
+              std::span<const float> marks, std::vector<float>& host_logits, uint64_t& ticket);
   Status sample(AnodizeStream* stream, const SamplerInputs& inputs, uint64_t& ticket);
 
   // Runs another of the task's methods, and waits. One that has no states needs no `stream`.
   Status call(const char* name, AnodizeStream* stream, std::initializer_list<Input> inputs,
-              std::span<float> output);
+              Output output);
 
   // What finished calls have left.
   static const float* logits(AnodizeStream* stream);
@@ -114,6 +130,7 @@ class Model {
   Status read_shapes();
   Status load_embedding();
   Status load_speech();
+  Status load_vision();
   Status integers(const char* method, std::vector<int64_t>& values);
   Status execute(Method& method, AnodizeStream* stream, std::span<const AnodizeKept> kept,
                  uint64_t& ticket);

@@ -105,7 +105,8 @@ Status Model::load(const std::string& ptd) {
     PASS(load_speech());
   }
   if (has_method("sample")) {
-    PASS(load_method("step", 3, step_));
+    PASS(load_vision());
+    PASS(load_method("step", feature_width > 0 ? 4 : 3, step_));
     PASS(load_method("sample", 4, sample_));
   } else {
     PASS(load_method("forward", 2, step_));
@@ -146,6 +147,24 @@ Status Model::load_speech() {
   Method* loaded;
   PASS(load_method("spectrogram", 1, loaded));
   return load_method("listen", 2, loaded);
+}
+
+Status Model::load_vision() {
+  feature_width = 0;
+  if (!has_method("get_image_rule")) {
+    return ANODIZE_OK;
+  }
+  std::span<const uint8_t> rule;
+  PASS(bytes("get_image_rule", rule));
+  PASS(image_rule.read(rule));
+  Method* loaded;
+  PASS(load_method("resample", 2, loaded));
+  PASS(load_method("see", 2, loaded));
+  const auto features = loaded->method_meta().output_tensor_meta(0)->sizes();
+  EXPECT(features.size() == 2 && features[1] > 0, BAD_FILE,
+         "%s is damaged: its image encoder gives no features", pte_.c_str());
+  feature_width = features[1];
+  return ANODIZE_OK;
 }
 
 // Asking for a method that is absent would log an error.

@@ -48,7 +48,8 @@ void widen(const Tensor& tensor, std::vector<float>& floats) {
 }  // namespace
 
 Status Model::pass(AnodizeStream* stream, Tokens tokens, size_t position, size_t rows,
-                   std::vector<float>& host_logits, uint64_t& ticket) {
+                   std::span<const float> marks, std::vector<float>& host_logits,
+                   uint64_t& ticket) {
   std::lock_guard lock(mutex_);
   int64_t *ids, *start, *unread;
   PASS(shape(*step_, 0, {1, std::max<size_t>(tokens.size(), 1)}, ids));
@@ -58,6 +59,11 @@ Status Model::pass(AnodizeStream* stream, Tokens tokens, size_t position, size_t
   const Tensor& output = step_->get_output(0).toTensor();
   if (samples_on_gpu()) {
     PASS(shape(*step_, 2, {rows}, unread));
+    if (feature_width > 0) {
+      float* marked;
+      PASS(shape(*step_, 3, {marks.size() / mark_width(), mark_width()}, marked));
+      std::ranges::copy(marks, marked);
+    }
     const AnodizeKept kept[] = {{output.const_data_ptr(), kLogits}, {ids, kChoices}};
     return execute(*step_, stream, {kept, tokens.empty() ? 2u : 1u}, ticket);
   }
@@ -92,7 +98,7 @@ Status Model::sample(AnodizeStream* stream, const SamplerInputs& inputs, uint64_
 }
 
 Status Model::call(const char* name, AnodizeStream* stream, std::initializer_list<Input> inputs,
-                   std::span<float> output) {
+                   Output output) {
   std::lock_guard lock(mutex_);
   Method& method = **module_->method(name);
   size_t index = 0;
@@ -105,9 +111,10 @@ Status Model::call(const char* name, AnodizeStream* stream, std::initializer_lis
   uint64_t ticket;
   PASS(stream ? execute(method, stream, {}, ticket) : status_of(method.execute()));
   const Tensor& result = method.get_output(0).toTensor();
-  EXPECT(result.scalar_type() == ScalarType::Float && result.nbytes() == output.size_bytes(),
+  EXPECT(static_cast<size_t>(result.element_size()) == output.element_size &&
+             result.nbytes() == output.size,
          BAD_FILE, "the result of the method %s does not suit the model's task", name);
-  std::memcpy(output.data(), result.const_data_ptr(), output.size_bytes());
+  std::memcpy(output.data, result.const_data_ptr(), output.size);
   return ANODIZE_OK;
 }
 

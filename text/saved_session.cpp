@@ -154,7 +154,9 @@ Status SavedSession::check(const Cache& cache, std::span<const uint8_t> file, co
   for (size_t index = 0; index < header.tokens; ++index) {
     uint32_t token;
     std::memcpy(&token, &file[sizeof header + index * sizeof token], sizeof token);
-    EXPECT(token < model.vocabulary, BAD_FILE, "%s is damaged: it holds the token %u", path, token);
+    const bool is_of_image = token > INT32_MAX && model.feature_width > 0;
+    EXPECT(token < model.vocabulary || is_of_image, BAD_FILE,
+           "%s is damaged: it holds the token %u", path, token);
   }
   return ANODIZE_OK;
 }

@@ -50,7 +50,7 @@ double seconds(std::chrono::duration<double> duration) {
 
 }  // namespace
 
-Status Session::check_text(Tokens text) const {
+Status Session::admit(Tokens text) {
   const Model& model = cache.model();
   EXPECT(!text.empty(), BAD_ARGUMENT, "the prompt is empty");
   EXPECT(text.size() <= model.context, CONTEXT_FULL,
@@ -60,7 +60,7 @@ Status Session::check_text(Tokens text) const {
     EXPECT(static_cast<size_t>(token) < model.vocabulary, BAD_ARGUMENT,
            "the token %d is outside the vocabulary of %zu", token, model.vocabulary);
   }
-  return ANODIZE_OK;
+  return cache.images.place(model, text);
 }
 
 Status Session::start(Tokens prompt, const AnodizeRequest& request) {
@@ -70,7 +70,7 @@ Status Session::start(Tokens prompt, const AnodizeRequest& request) {
   if (prompt.size() > cache.model().context) {
     PASS(forget(request, 0, kept, turns));
   }
-  PASS(check_text({kept.tokens, kept.count}));
+  PASS(admit({kept.tokens, kept.count}));
   is_cancelled = false;
 
   Reply& reply = reply_.emplace(Reply{});
@@ -140,7 +140,7 @@ Status Session::make_room() {
   if (kept.count == 0 || kept.count + statistics.reply_tokens > cache.model().context) {
     return ANODIZE_CONTEXT_FULL;
   }
-  PASS(check_text({kept.tokens, kept.count}));
+  PASS(admit({kept.tokens, kept.count}));
   take_prompt(kept, turns);
   return ANODIZE_OK;
 }
@@ -181,7 +181,7 @@ Status Session::next(const uint32_t* allowed, int32_t& token) {
 }
 
 Status Session::logits(Tokens text, float* logits) {
-  PASS(check_text(text));
+  PASS(admit(text));
   give_up_reply();
   EXPECT(!is_cancelled.exchange(false), CANCELLED, "the call was cancelled");
   cache.drop_all_but(text);

@@ -36,7 +36,8 @@ class Session {
     Clock::time_point first_token;
   };
 
-  Status check_text(Tokens text) const;
+  // Checks it, and finds its images. Nothing may fail between this and taking the text.
+  Status admit(Tokens text);
   Status forget(const AnodizeRequest& request, size_t reply_tokens, AnodizePrompt& prompt,
                 int32_t& turns) const;
   Status make_room();

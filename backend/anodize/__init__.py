@@ -16,6 +16,7 @@ from anodize.ops import (  # noqa: E402, F401
     fused_quant,
     low_bit,
     recurrence,
+    resample,
     sample,
 )
 from anodize.partitioner import AnodizePartitioner  # noqa: E402

@@ -374,7 +374,7 @@ def test_a_chat_at_a_terminal_outlives_ctrl_c_and_bad_file_names(model, monkeypa
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     asked = []
 
-    def interrupted(conversation, prompt):
+    def interrupted(conversation, prompt, images):
         asked.append(prompt)
         raise KeyboardInterrupt
 

@@ -6,6 +6,7 @@ from anodize.llm.evaluation import evaluate
 from anodize.llm.export import export_model
 from anodize.llm.exported import ExportedModel
 from anodize.llm.generation import Conversation
+from anodize.llm.images import Image
 from anodize.llm.quantization import Quantization, quantize
 from anodize.llm.sampling import Sampler
 from anodize.llm.tool_calls import ToolCall
@@ -14,6 +15,7 @@ __all__ = [
     "Conversation",
     "Decoder",
     "ExportedModel",
+    "Image",
     "InputError",
     "Quantization",
     "Sampler",

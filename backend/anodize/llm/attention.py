@@ -34,7 +34,8 @@ def using_attention(model: PreTrainedModel, implementation: str) -> Iterator[Non
 def _mask(*, mask_function: Rule, local_size: int | None = None, **_: object) -> Tensor:
     """The model hands each layer its mask, whose width then tells the size of the layer's cache."""
     call = current_call()
-    mask = call.state(lambda: Reach.of(mask_function, local_size, call.plan)).mask(call)
+    reach = call.state(lambda: Reach.of(mask_function, local_size, call.plan))
+    mask = reach.mask(call, call.ahead.get("sliding_attention" if local_size else "full_attention"))
     call.notes.setdefault(_mask, set()).add(mask.shape[-1])
     return mask
 

@@ -61,7 +61,7 @@ def check_model(
             expected = _own_logits(model, tokens, ends)
         if not expected.isfinite().all():
             raise InputError("its own code gives logits that are not numbers")
-        if not _agree(_decoder_logits(model, tokens, ends), expected):
+        if not agree(_decoder_logits(model, tokens, ends), expected):
             raise InputError(
                 "a text gives other logits in pieces than whole, so its layers do more between "
                 "tokens than the cache follows (such as a position bias, or positions of its own)"
@@ -126,14 +126,14 @@ def _check_last_positions(model: PreTrainedModel, tokens: Tensor, context: int) 
         expected = model(tokens, cache=LateCache(config=model.config), use_cache=True, **given)
         with rope.steady_rope(model), metal_numbers(model):
             actual = model(tokens, use_cache=False, **given)
-    if not _agree(actual.logits, expected.logits):
+    if not agree(actual.logits, expected.logits):
         raise InputError(
             f"within a context of {context} its layers change with a count of tokens that they "
             "keep themselves, or its positions need float64; a shorter context may export"
         )
 
 
-def _agree(actual: Tensor, expected: Tensor) -> bool:
+def agree(actual: Tensor, expected: Tensor) -> bool:
     return bool(((actual - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all())
 
 

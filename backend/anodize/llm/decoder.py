@@ -28,6 +28,7 @@ from anodize.ir.context import POSITION_AXIS
 from anodize.llm import indexed, last_rows, recurrent, rope
 from anodize.llm.attention import cached_attention
 from anodize.llm.experts import using_experts
+from anodize.llm.image_tokens import ImageTokens
 from anodize.llm.numbers import metal_numbers
 from anodize.llm.precision import mixed_precision, widened_vectors
 from anodize.llm.states import Call, Horizon, LayerState, Plan, Rollback, SavedBuffer
@@ -67,7 +68,8 @@ class Decoder(nn.Module):
 
     The logits are float32, padded with -inf to `vocabulary` columns. `dtype` is the type of the
     cache and of products' operands, by default that of the weights. `scales` keeps the products of
-    the linear layers that it names within that type's range, as `precision.py` describes.
+    the linear layers that it names within that type's range, as `precision.py` describes. With
+    `images`, a call also takes the `marks` that `image_tokens.py` describes.
     """
 
     def __init__(
@@ -80,10 +82,12 @@ class Decoder(nn.Module):
         vocabulary: int = 0,
         dtype: torch.dtype | None = None,
         scales: Mapping[str, float] | None = None,
+        images: ImageTokens | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.chunk = chunk
+        self.images = images
         self.plan = Plan(context, chunk, dtype or _type_of_weights(model), cache_bits)
         self.scales = dict(scales or {})
         rope.check_context(model.config, context)
@@ -98,11 +102,19 @@ class Decoder(nn.Module):
         self.rollback = Rollback.strictest(state.rollback for state in states)
         self.horizon = Horizon(self.rollback) if self.rollback else None
 
-    def forward(self, tokens: Tensor, position: Tensor, rows: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        position: Tensor,
+        rows: Tensor | None = None,
+        marks: Tensor | None = None,
+    ) -> Tensor:
         """The logits after the last token, or after each of the last `len(rows)` tokens."""
-        return self.logits(tokens, position, 1 if rows is None else rows.shape[0])[0]
+        return self.logits(tokens, position, 1 if rows is None else rows.shape[0], marks)[0]
 
-    def logits(self, tokens: Tensor, position: Tensor, rows: int = 1) -> Tensor:
+    def logits(
+        self, tokens: Tensor, position: Tensor, rows: int = 1, marks: Tensor | None = None
+    ) -> Tensor:
         """[1, rows, vocabulary], for the last `rows` tokens. In a trace, `rows` may be a size."""
         position = within_context(position, tokens.shape[1], self.plan.context)
         if self.horizon is not None:
@@ -112,7 +124,7 @@ class Decoder(nn.Module):
         replaced = dict(self.model.named_buffers()) | rope.first_frequencies(self.model)
         replaced |= widened_vectors(self.model)
         with last_rows.skipping_rows(self.model, self._last_layers, tokens.shape[1], rows):
-            logits = self._run(call, tokens, rows, replaced)
+            logits = self._run(call, tokens, rows, replaced, marks)
         if missing := self.vocabulary - logits.shape[-1]:
             return functional.pad(logits, (0, missing), value=-torch.inf)
         return logits
@@ -127,13 +139,16 @@ class Decoder(nn.Module):
         ]
 
     def export(self, max_rows: int = 1) -> ExportedProgram:
-        """With more than one row, the program takes `rows` too. Only its length matters."""
+        """With more than one row, the program takes `rows`, for its length, and any `marks`."""
         length = {1: Dim("tokens", min=1, max=self.chunk)} if self.chunk > 1 else None
         inputs: tuple[Tensor, ...] = self.example()
         sizes = [length, None]
         if max_rows > 1:
             inputs += (torch.zeros(2, dtype=torch.int64),)
             sizes.append({0: Dim("rows", min=1, max=max_rows)})
+            if self.images:
+                inputs += (self.images.text_marks(2),)
+                sizes.append({0: Dim("marks", min=1, max=self.chunk)})
         with torch.no_grad():
             program = torch.export.export(self, inputs, dynamic_shapes=sizes)
         return self._with_position_axes(program)
@@ -151,7 +166,14 @@ class Decoder(nn.Module):
                 node.meta.setdefault("custom", {})[POSITION_AXIS] = axis
         return program
 
-    def _run(self, call: Call, tokens: Tensor, rows: int, replaced: dict[str, Tensor]) -> Tensor:
+    def _run(
+        self,
+        call: Call,
+        tokens: Tensor,
+        rows: int,
+        replaced: dict[str, Tensor],
+        marks: Tensor | None = None,
+    ) -> Tensor:
         """The model under its hooks, with some of its tensors `replaced`."""
         options = {
             "position_ids": call.positions[None],
@@ -162,6 +184,8 @@ class Decoder(nn.Module):
             stack.enter_context(call.running())
             for hook in _HOOKS:
                 stack.enter_context(hook(self.model))
+            if self.images and marks is not None:
+                stack.enter_context(self.images.entering(self.model, call, marks))
             stack.enter_context(mixed_precision(self.model, self.plan.dtype, self.scales))
             logits = functional_call(self.model, replaced, (tokens,), options).logits
         return logits[:, -rows:].float()

@@ -7,7 +7,7 @@ import gzip
 import json
 import lzma
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,12 +40,13 @@ class Description:
         original: PreTrainedTokenizerBase,
         source: str | None,
         has_separate_weights: bool,
+        more_config: Mapping[str, Any] | None = None,
     ) -> "Description":
         return cls(
             source,
             has_separate_weights,
             original.backend_tokenizer.to_str(),
-            tokenizer.config_of(original),
+            tokenizer.config_of(original) | dict(more_config or {}),
             generation_config.settings_of(model),
         )
 

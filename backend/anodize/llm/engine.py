@@ -11,13 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_float, c_int32, c_size_t, c_void_p
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from anodize import native
 from anodize.errors import InputError
+
+if TYPE_CHECKING:
+    from anodize.llm.images import Image
 
 # Changes the logits in place, given the text so far.
 Adjust = Callable[[list[int], torch.Tensor], None]
@@ -88,6 +91,33 @@ class _Request(ctypes.Structure):
     )
 
 
+class Size(ctypes.Structure):
+    _fields_ = (("width", c_int32), ("height", c_int32))
+
+
+class _Image(ctypes.Structure):
+    _fields_ = (("pixels", c_char_p), ("size", Size))
+
+
+class ImagePlan(ctypes.Structure):
+    """AnodizeImagePlan."""
+
+    _fields_ = (
+        *((name, c_int32) for name in ("rows", "columns", "tile_tokens", "whole_tokens")),
+        *((name, Size) for name in ("first", "canvas", "whole", "cropped")),
+        ("is_whole_from_canvas", c_bool),
+    )
+
+    @property
+    def grid(self) -> str:
+        return f"{self.rows}x{self.columns}"
+
+    @property
+    def view_tokens(self) -> list[int]:
+        tiles: list[int] = [self.tile_tokens] * (self.rows * self.columns)
+        return [*tiles, self.whole_tokens] if self.whole_tokens else tiles
+
+
 class Counts(ctypes.Structure):
     """AnodizeStatistics."""
 
@@ -129,6 +159,12 @@ def array(tokens: Collection[int]) -> tuple["ctypes.Array[c_int32]", c_size_t]:
     return (c_int32 * len(tokens))(*ids), c_size_t(len(tokens))
 
 
+def plan_image(rule: bytes, width: int, height: int) -> ImagePlan:
+    plan = ImagePlan()
+    check(library().anodize_image_plan(rule, c_size_t(len(rule)), Size(width, height), byref(plan)))
+    return plan
+
+
 class Model:
     def __init__(self, path: Path, context: int | None = None, task: Task = Task.LANGUAGE) -> None:
         if context is not None and not 1 <= context < 2**31:
@@ -164,6 +200,15 @@ class Session:
         self._lock = threading.Lock()
         self._failures: list[BaseException] = []
         self._has_prompt_to_read = False
+        self._images: list[Image] = []
+
+    def show(self, images: list["Image"]) -> None:
+        """Those of the prompts to come."""
+        if images != self._images:
+            shown = (_Image * len(images))(*((x.pixels, Size(x.width, x.height)) for x in images))
+            check(self._call("show", shown, c_size_t(len(images))))
+            # The engine holds only the addresses of the pixels.
+            self._images = images
 
     def start(
         self,

@@ -1,7 +1,8 @@
 """The methods and constants that the generation engine reads. docs/engine.md describes them.
 
 The model is traced and compiled once, as `step(tokens, position, rows)`. `forward` calls the same
-delegate with `rows` fixed at one, so it adds neither a payload nor time to an export.
+delegate with `rows` fixed at one, so it adds neither a payload nor time to an export. A model that
+takes images has `marks` too, which `forward` fixes at those of a text.
 """
 
 import copy
@@ -100,14 +101,19 @@ def _declare_logits(step: ExportedProgram, vocabulary: int) -> None:
 
 
 def _with_one_row(step: ExportedProgram) -> ExportedProgram:
-    """The lowered method, with a constant of one element in place of its last input."""
+    """The lowered method, with one row of zeros in place of each input after the position."""
     graph = copy.deepcopy(step.graph)
-    first, *_, rows = graph.find_nodes(op="placeholder")
-    first.prepend(rows)
-    count = rows.meta["val"].shape[0].node.expr
+    placeholders = graph.find_nodes(op="placeholder")
+    kept = len(placeholders) - len(step.graph_signature.user_inputs[2:])
+    zeros, counts = {}, set()
+    for node in placeholders[kept:]:
+        placeholders[0].prepend(node)
+        count, *others = node.meta["val"].shape
+        counts.add(count.node.expr)
+        zeros[node.name] = torch.zeros(1, *others, dtype=node.meta["val"].dtype)
 
     def narrowed(example: torch.Tensor) -> torch.Tensor:
-        is_count = [isinstance(n, torch.SymInt) and n.node.expr == count for n in example.shape]
+        is_count = [isinstance(n, torch.SymInt) and n.node.expr in counts for n in example.shape]
         shape = [1 if fixed else n for n, fixed in zip(example.shape, is_count, strict=True)]
         return example.new_empty(shape) if any(is_count) else example
 
@@ -116,8 +122,8 @@ def _with_one_row(step: ExportedProgram) -> ExportedProgram:
             node.meta["val"] = tree_map_only(torch.Tensor, narrowed, node.meta["val"])
             node.meta.pop("spec", None)
 
-    *inputs, last = step.graph_signature.input_specs
-    fixed = InputSpec(InputKind.CONSTANT_TENSOR, last.arg, target=rows.name)
+    specs = step.graph_signature.input_specs
+    fixed = [InputSpec(InputKind.CONSTANT_TENSOR, x.arg, target=x.arg.name) for x in specs[kept:]]
     (entry, *inner) = copy.deepcopy(step.module_call_graph)
     entry.signature.in_spec = tree_structure(((0, 0), {}))
     entry.signature.forward_arg_names = step.graph_signature.user_inputs[:2]
@@ -127,11 +133,11 @@ def _with_one_row(step: ExportedProgram) -> ExportedProgram:
         root=module,
         graph=graph,
         graph_signature=ExportGraphSignature(
-            copy.deepcopy([fixed, *inputs]), copy.deepcopy(step.graph_signature.output_specs)
+            copy.deepcopy(fixed + specs[:kept]), copy.deepcopy(step.graph_signature.output_specs)
         ),
         state_dict=step.state_dict,
         range_constraints=step.range_constraints,
         module_call_graph=[entry, *inner],
-        constants={**step.constants, rows.name: torch.zeros(1, dtype=torch.int64)},
+        constants={**step.constants, **zeros},
         verifiers=step.verifiers,
     )

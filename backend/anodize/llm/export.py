@@ -16,6 +16,7 @@ from anodize.llm.checkpoints.adapters import Adapter
 from anodize.llm.checks import check_model
 from anodize.llm.decoder import Decoder
 from anodize.llm.files import WEIGHTS_TAG, destinations, protect, protect_source, write_program
+from anodize.llm.image_tokens import NO_IMAGES, ImageEncoder
 from anodize.llm.memory import collect_garbage
 from anodize.llm.progress import Progress, silent
 from anodize.llm.quantization import Quantization, quantize
@@ -24,7 +25,7 @@ from anodize.llm.weights import cast_parameters, use_plain_linear
 from anodize.partitioner import AnodizePartitioner
 
 _DEFAULT_CONTEXT = 2048
-_DEFAULT_CHUNK = 256
+DEFAULT_CHUNK = 256
 _DEFAULT_QUANTIZATION = Quantization()
 
 
@@ -42,6 +43,8 @@ def export_model(
     separate_weights: bool = False,
     target: Target | str = "portable",
     progress: Progress = silent,
+    images: ImageEncoder | None = None,
+    why_no_images: str | None = None,
 ) -> list[Path]:
     """Writes the model to `output`, unquantized if `quantization` is None. Returns the files.
 
@@ -50,7 +53,7 @@ def export_model(
     a LoRA to merge first.
     `context` is the most tokens in a conversation and `chunk` the most in one call. `cache_bits`
     is 8 or 4 for a quantized cache. `separate_weights` puts the weights in a `.ptd` beside it.
-    `target` is the partitioner's.
+    `target` is the partitioner's. The last two come from `anodize.tasks.export_model`.
     """
     partitioner = AnodizePartitioner(target=target, check_overflow=True)
     files = destinations(Path(output), separate_weights)
@@ -61,18 +64,18 @@ def export_model(
     origin = str(name) if isinstance(name, str | os.PathLike) else None
     if origin is None:
         model, tokenizer = loaded.take(name, tokenizer, dtype)
-        context, chunk = _lengths(model.config, context, chunk)
+        context, chunk = lengths(model.config, context, chunk)
         if model.name_or_path and Path(model.name_or_path).is_dir():
             protect_source(files, model.name_or_path)
         if loaded.packed_weights(model) and quantization is _DEFAULT_QUANTIZATION:
             quantization = None
     else:
-        context, chunk = _lengths(source.load_config(origin), context, chunk)
+        context, chunk = lengths(source.load_config(origin), context, chunk)
         protect_source(files, origin)
         progress("Loading", 0, None)
         tokenizer = source.load_tokenizer(origin) if tokenizer is None else tokenizer
         source.check_tokenizer(tokenizer, origin)
-        model = source.load_model(origin)
+        model = source.load_model(origin, warns=not images and not why_no_images)
 
     if lora:
         lora.merge(model, dtype)
@@ -82,11 +85,19 @@ def export_model(
     split_large_tables(model)
     with loaded.expanded(model):
         scales = check_model(model, tokenizer, dtype, context, chunk)
+    encoder_bytes, more_config = 0, {NO_IMAGES: why_no_images} if why_no_images else {}
+    if images:
+        both = (scales, images.text_scales)
+        scales = {name: max(each.get(name, 1) for each in both) for x in both for name in x}
+        encoder_bytes, more_config = images.quantize(), {**images.tokenizer_config}
     if is_imported:
         importing.pack(model, dtype)
         quantization = None
     hub_name = None if origin is None or Path(origin).exists() else origin
-    about = description.Description.of(model, tokenizer, hub_name, separate_weights).methods()
+    about = description.Description.of(
+        model, tokenizer, hub_name, separate_weights, more_config
+    ).methods()
+    about |= images.constants if images else {}
     constants = {**_runner_constants(model, tokenizer, context, chunk), **about}
     # ExecuTorch's runner reads as many logits as the tokenizer has ids.
     vocabulary = max(tokenizer.get_vocab().values()) + 1
@@ -96,19 +107,27 @@ def export_model(
         progress("Tracing", 0, None)
         with explaining(f"{type(model).__name__} cannot be exported"):
             decoder = Decoder(
-                model, context, chunk, cache_bits, vocabulary=vocabulary, dtype=dtype, scales=scales
+                model,
+                context,
+                chunk,
+                cache_bits,
+                vocabulary=vocabulary,
+                dtype=dtype,
+                scales=scales,
+                images=images.tokens if images else None,
             )
             exported = decoder.export(engine_methods.max_rows(decoder))
-        if separate_weights:
-            tag_weights(exported)
+            others = images.trace() if images else {}
+        for program in (exported, *others.values()) if separate_weights else ():
+            tag_weights(program)
         collect_garbage()
         progress("Compiling", 0, None)
         methods = {**constants, "get_vocab_size": decoder.vocabulary}
-        return engine_methods.lower_methods(decoder, exported, partitioner, methods)
+        return engine_methods.lower_methods(decoder, exported, partitioner, methods, others)
 
     size = quantization.size if quantization else None
     if quantization and size is not None:
-        described = sum(map(len, about.values()))
+        described = sum(map(len, about.values())) + encoder_bytes
         program = sizing.fit(model, tokenizer, quantization, dtype, described, lower, progress)
     else:
         if quantization is None:
@@ -130,7 +149,7 @@ def export_model(
     return files
 
 
-def _lengths(config: PreTrainedConfig, context: int | None, chunk: int | None) -> tuple[int, int]:
+def lengths(config: PreTrainedConfig, context: int | None, chunk: int | None) -> tuple[int, int]:
     limit = source.position_limit(config)
     if context is None:
         context = min(_DEFAULT_CONTEXT, limit or _DEFAULT_CONTEXT)
@@ -141,7 +160,7 @@ def _lengths(config: PreTrainedConfig, context: int | None, chunk: int | None) -
     if limit is not None and context > limit:
         raise InputError(f"a context of {context} is more than the model's {limit} positions")
     if chunk is None:
-        chunk = min(_DEFAULT_CHUNK, context)
+        chunk = min(DEFAULT_CHUNK, context)
     if not 1 <= chunk <= context:
         raise InputError(f"the chunk must be from 1 to the context of {context}, not {chunk}")
     return context, chunk

@@ -9,6 +9,8 @@ from torch import Tensor
 from anodize.errors import InputError, blaming_input
 from anodize.llm import engine
 from anodize.llm.description import Description
+from anodize.llm.image_tokens import NO_IMAGES
+from anodize.llm.images import Image, ImageSource, ImageText
 from anodize.llm.prompts import PromptEncoder
 from anodize.llm.schemas import SchemaCompiler
 from anodize.pte import check_is_program
@@ -33,15 +35,32 @@ class ExportedModel:
         with blaming_input(f"{path} is damaged"):
             self.description = Description.read(self.engine.bytes_of)
             self.tokenizer = self.description.tokenizer()
-            self.prompts = PromptEncoder(self.tokenizer)
+            images = self.description.tokenizer_config.get("images")
+            if images:
+                images = ImageText(self.engine.bytes_of("get_image_rule"), **images)
+            self.prompts = PromptEncoder(self.tokenizer, images)
 
-    def next_logits(self, tokens: Sequence[int]) -> Tensor:
+    def next_logits(self, tokens: Sequence[int], images: Sequence[ImageSource] = ()) -> Tensor:
         """The float32 logits of the token that follows `tokens`, which is the whole text so far.
 
-        What the text shares with the last one is not computed again.
+        What the text shares with the last one is not computed again. `tokens` holds the image
+        token once for each token of `images`, as transformers' `input_ids` does.
         """
         self.check_fits(tokens)
+        if len(images):
+            self.check_takes_images()
+        self._session.show(list(map(Image.of, images)))
         return self._session.logits(tokens)
+
+    def check_takes_images(self) -> None:
+        if not self.prompts.images:
+            cause = self.description.tokenizer_config.get(NO_IMAGES)
+            why = (
+                f"it was exported without its encoder, because {cause}"
+                if cause
+                else "it has no image encoder"
+            )
+            raise InputError(f"{self.path} takes no images: {why}")
 
     def check_fits(self, tokens: Sequence[int]) -> None:
         if not tokens:

@@ -1,7 +1,6 @@
 """A conversation in text, above the engine's conversation in tokens."""
 
 import functools
-import json
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,16 @@ from torch import Tensor
 from anodize.errors import InputError, blaming_input
 from anodize.llm.engine import Session, Status
 from anodize.llm.exported import ExportedModel
-from anodize.llm.history import Prompter, Tool, checked, count_old_turns, without_turns
+from anodize.llm.history import (
+    Prompter,
+    Tool,
+    checked,
+    count_old_turns,
+    from_note,
+    to_note,
+    without_turns,
+)
+from anodize.llm.images import IMAGES, ImageSource, images_in
 from anodize.llm.prompts import QUOTED, Message
 from anodize.llm.sampling import Sampler
 from anodize.llm.schemas import Constraint
@@ -75,8 +83,8 @@ class Conversation:
         self.messages = checked([*opening, *messages])
         self._prompter.check_template_shows(self.messages)
         self._session = Session(model.engine)
-        # The texts that the engine was last given.
-        self._cached: list[str] = []
+        # The texts and images that the engine was last given.
+        self._cached: list[Any] = []
         self._cancelled = threading.Event()
         self.tool_calls: list[ToolCall] = []
         self.statistics = Statistics()
@@ -86,20 +94,26 @@ class Conversation:
         prompt: str | Iterable[Mapping[str, Any]],
         max_tokens: int | None = None,
         *,
+        images: Sequence[ImageSource] = (),
         stop: str | Sequence[str] = (),
         json_schema: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """The model's answer to a user's text, or to further messages, piece by piece.
 
+        `images` stand before the text. A message holds its own in a list under "images".
         However early the answer is left, `messages` holds the turn with the text given so far.
         """
         # A generator's body starts late, and would forget a cancellation that came before that.
         self._cancelled.clear()
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt, IMAGES: images}] if prompt.strip() else []
+        elif images:
+            raise InputError('`images` goes with a text; a message holds its own under "images"')
         return self._reply(prompt, max_tokens, stop, json_schema)
 
     def _reply(
         self,
-        prompt: str | Iterable[Mapping[str, Any]],
+        prompt: Iterable[Mapping[str, Any]],
         max_tokens: int | None,
         stop: str | Sequence[str],
         json_schema: Mapping[str, Any] | None,
@@ -161,21 +175,19 @@ class Conversation:
         """
         if _texts(self.messages)[: len(self._cached)] != self._cached:
             self._session, self._cached = Session(self._model.engine), []
-        self._session.save(path, json.dumps({"messages": self.messages}).encode())
+        self._session.save(path, to_note(self.messages))
 
     def restore(self, path: str | Path) -> None:
         """Takes the saved messages in place of its own. Its settings stay as they are."""
         with blaming_input(f"{path} holds no messages"):
-            self._keep(checked(json.loads(self._session.restore(path))["messages"]))
+            self._keep(from_note(self._session.restore(path)))
         self.tool_calls = []
         self.statistics = Statistics()
 
     def _keep(self, messages: list[Message]) -> None:
         self.messages, self._cached = messages, _texts(messages)
 
-    def _with(self, prompt: str | Iterable[Mapping[str, Any]]) -> list[Message]:
-        if isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}] if prompt.strip() else []
+    def _with(self, prompt: Iterable[Mapping[str, Any]]) -> list[Message]:
         if not (added := checked(prompt)):
             raise InputError("the prompt is empty")
         self._prompter.check_template_shows(added)
@@ -200,6 +212,7 @@ class Conversation:
         def adjust(tokens: list[int], logits: Tensor) -> None:
             request(session.counts().forgotten_turns)["adjust"](tokens, logits)
 
+        session.show(images_in(messages))
         session.start(
             prompt,
             max_tokens=-1 if max_tokens is None else min(max_tokens, 2**31 - 1),
@@ -252,5 +265,5 @@ class Conversation:
             answer.update(content=prose, tool_calls=[call.in_message() for call in self.tool_calls])
 
 
-def _texts(messages: list[Message]) -> list[str]:
-    return [message["content"] for message in messages]
+def _texts(messages: list[Message]) -> list[Any]:
+    return [(message["content"], *message.get(IMAGES, ())) for message in messages]

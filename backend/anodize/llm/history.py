@@ -9,6 +9,7 @@ from transformers.utils import get_json_schema
 
 from anodize.errors import InputError, blaming_input
 from anodize.llm.exported import LONGEST_TOKEN, ExportedModel
+from anodize.llm.images import IMAGES, Image, ImageSource, images_in
 from anodize.llm.prompts import Message
 
 Tool = Mapping[str, Any] | Callable[..., Any]
@@ -18,15 +19,42 @@ _NEVER_FORGOTTEN = ("system", "developer")
 def checked(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
     """A copy that the caller cannot change, and that can be saved."""
     with blaming_input("the messages are not plain data"):
-        copies = json.loads(json.dumps(list(messages)))
-    for message in copies:
+        given = list(messages)
+        sources = [m.get(IMAGES) if isinstance(m, dict) else None for m in given]
+        plain = [{**m, IMAGES: []} if x else m for m, x in zip(given, sources, strict=True)]
+        copies = json.loads(json.dumps(plain))
+    for message, images in zip(copies, sources, strict=True):
         if not isinstance(message, dict) or not str(message.get("role", "")).isidentifier():
             raise InputError(f"a message needs a role, such as 'user': {message!r:.60} has none")
         if message.get("content") is None and message.get("tool_calls"):
             message["content"] = ""
         if not isinstance(message.get("content"), str):
             raise InputError(f"a message's content must be a string, unlike in {message!r:.60}")
+        if images:
+            message[IMAGES] = _read(images, message["role"])
+        else:
+            message.pop(IMAGES, None)
     return copies
+
+
+def _read(images: Iterable[ImageSource], role: str) -> list[Image]:
+    if role != "user":
+        raise InputError(f"only a user's message can have images, and not one of the role {role}")
+    if not isinstance(images, list | tuple):
+        raise InputError("a message's images must be a list")
+    return list(map(Image.of, images))
+
+
+def to_note(messages: list[Message]) -> bytes:
+    """What a saved conversation holds beside its cache."""
+    return json.dumps({"messages": messages}, default=Image.to_json).encode()
+
+
+def from_note(note: bytes) -> list[Message]:
+    messages = json.loads(note)["messages"]
+    for message in messages:
+        message[IMAGES] = list(map(Image.from_json, message.get(IMAGES) or ()))
+    return checked(messages)
 
 
 def count_old_turns(messages: list[Message]) -> int:
@@ -58,6 +86,8 @@ class Prompter:
 
     def check_template_shows(self, given: list[Message]) -> None:
         """A template leaves out, in silence, whatever it was not written for."""
+        if images_in(given):
+            self._model.check_takes_images()
         question = [{"role": "user", "content": "?"}]
 
         def text(messages: list[Message], tools: Any) -> str:
@@ -86,6 +116,9 @@ class Prompter:
             # The tokenizer's own complaint about bytes that are not UTF-8 does not say so.
             text.encode()
             if self._raw:
+                prompts = self._model.prompts
+                if prompts.images:
+                    text = prompts.images.expand(prompts.joined(messages), images_in(messages))
                 return self._model.tokenizer(text).input_ids
             arguments = {**self._arguments, "add_generation_prompt": opens_reply}
             return self._model.prompts.encode(messages, self.tools, arguments)

@@ -16,8 +16,11 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from anodize.errors import InputError
+from anodize.fx import short_name
 from anodize.lowering.registry import lowering_for
 from anodize.partitioner import AnodizePartitioner, NotDelegatedError
+from anodize.partitions import find_partitions
 
 
 def lower(
@@ -46,6 +49,16 @@ def _lower_whole(
     whole = set.intersection(*(set(strict.ops_to_not_decompose(p)[0]) for p in prepared.values()))
     config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=list(whole))
     return to_edge(prepared, compile_config=config).to_backend(strict)
+
+
+def check_is_whole(program: ExportedProgram, partitioner: AnodizePartitioner) -> None:
+    """Raises if an operator would stay outside the delegate. It generates no kernel."""
+    prepared = partitioner.transform_for_pre_decomposition(program)
+    whole, _ = partitioner.ops_to_not_decompose(prepared)
+    config = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=whole)
+    _, refused = find_partitions(to_edge(prepared, compile_config=config).exported_program())
+    for node, reason in refused.items():
+        raise InputError(f"the delegate cannot run its {short_name(node.target)}: {reason}")
 
 
 def declare_outputs(delegate: LoweredBackendModule, outputs: Callable[..., list[Tensor]]) -> None:

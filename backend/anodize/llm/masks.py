@@ -44,11 +44,18 @@ class Reach:
             raise InputError("its tokens see later ones, as in an encoder or in cross-attention")
         raise InputError("its attention mask is neither causal, a sliding window, nor chunked")
 
-    def mask(self, call: Call) -> Tensor:
-        """[1, 1, tokens, slots], over what a cache for this reach returns."""
+    def mask(self, call: Call, ahead: Tensor | None = None) -> Tensor:
+        """[1, 1, tokens, slots], over what a cache for this reach returns.
+
+        Each token also sees as many later ones of this call as `ahead` says.
+        """
         slots = slots_for(self.window, call.plan)
         queries, keys = call.positions[:, None], held_positions(call, slots)[None, :]
-        seen = keys <= queries
+        if ahead is None:
+            seen = keys <= queries
+        else:
+            # The first condition becomes the end of attention's loop.
+            seen = (keys < call.position + queries.shape[0]) & (keys <= queries + ahead)
         if self.window is not None:
             seen = seen & (keys > queries - self.window) & (keys >= 0)
             if self.is_blocked:

@@ -5,10 +5,12 @@ model. The parts that a text never reaches are then removed.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoModel,
     PreTrainedConfig,
@@ -38,6 +40,10 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     return type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and bool(config.sub_configs)
 
 
+def takes_images(config: PreTrainedConfig) -> bool:
+    return is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def avoid_timm(config: PreTrainedConfig) -> None:
     """Some image encoders come from the timm library, which exporting the text should not need."""
     for name in config.sub_configs:
@@ -49,12 +55,18 @@ def avoid_timm(config: PreTrainedConfig) -> None:
             config.__dict__[name] = absent
 
 
+@contextmanager
+def watching() -> Iterator[set[nn.Module]]:
+    """The set gains each module that is called."""
+    ran: set[nn.Module] = set()
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: ran.add(module)):
+        yield ran
+
+
 @torch.no_grad()
 def remove_encoders(model: PreTrainedModel) -> list[str]:
     """Removes the encoders and their adapters, which a text does not run. Returns their names."""
-    ran: set[nn.Module] = set()
-    hook = nn.modules.module.register_module_forward_pre_hook(lambda module, _: ran.add(module))
-    with hook, Float32Math():
+    with watching() as ran, Float32Math():
         model(torch.zeros(1, 2, dtype=torch.int64), use_cache=False)
     inside = set(model.get_decoder().modules())
 

@@ -21,7 +21,8 @@ import jinja2
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from anodize.errors import blaming_input
+from anodize.errors import InputError, blaming_input
+from anodize.llm.images import IMAGES, ImageText, images_in
 
 Message = dict[str, Any]
 # In a message of the model's: the control tokens that it spelled out in ordinary tokens.
@@ -66,8 +67,9 @@ def _template_texts(tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, images: ImageText | None = None) -> None:
         self._tokenizer = tokenizer
+        self.images = images
         self._ids = control_tokens(tokenizer)
         # Ordinary text gives the unknown token too.
         self.control_ids = frozenset(self._ids.values()) - {tokenizer.unk_token_id}
@@ -84,6 +86,14 @@ class PromptEncoder:
     ) -> list[int]:
         """With no chat template, the messages are joined into one text to be continued."""
         text = self.render(messages, tools, arguments)
+        if self.images and (shown := images_in(messages)):
+            text = self.images.expand(text, shown)
+            # Nothing but an image may stand for one, even in the model's own replies.
+            marks = [self.images.placeholder, self.images.token]
+            messages = [
+                {**m, QUOTED: [*m.get(QUOTED, ()), *marks]} if m["role"] == "assistant" else m
+                for m in messages
+            ]
         adds_special = not self._tokenizer.chat_template
         tokens = self._tokenizer(text, add_special_tokens=adds_special).input_ids
 
@@ -97,11 +107,15 @@ class PromptEncoder:
         escaped = self.render(
             list(map(self._escape_message, messages)), self._escape(tools), variables
         )
+        if self.images and shown:
+            if escaped.count(self.images.placeholder) != len(shown):
+                raise InputError("the model's chat template does not show each image once")
+            escaped = self.images.expand(escaped, shown)
         allowed = Counter(self._ids[mark] for mark in self._pattern.findall(escaped))
         allowed.update(self._tokenizer("", add_special_tokens=adds_special).input_ids)
         surplus = Counter(id for id in tokens if id in self.control_ids) - allowed
         # A template may act on a mark in a user's text without writing it.
-        from_users = [message for message in messages if message["role"] != "assistant"]
+        from_users = [{**m, IMAGES: None} for m in messages if m["role"] != "assistant"]
         if surplus or self._pattern.search(json.dumps(from_users, ensure_ascii=False)):
             return self._encode_escaped(escaped, adds_special)
         return tokens
@@ -117,12 +131,19 @@ class PromptEncoder:
         arguments: Mapping[str, Any] | None,
     ) -> str:
         if not self._tokenizer.chat_template:
-            return "".join(message["content"] for message in messages)
+            return self.joined(messages)
+        if self.images:
+            messages = [self.images.for_template(message) for message in messages]
         with blaming_input("the model's chat template failed"):
             options = {"add_generation_prompt": True, **(arguments or {})}
             return self._tokenizer.apply_chat_template(
                 list(messages), tools=tools or None, tokenize=False, **options
             )
+
+    def joined(self, messages: Sequence[Message]) -> str:
+        """With no template."""
+        mark = self.images.placeholder if self.images else ""
+        return "".join(mark * len(m.get(IMAGES, ())) + m["content"] for m in messages)
 
     def _escape_message(self, message: Message) -> Message:
         if message["role"] != "assistant":

@@ -82,7 +82,7 @@ def check_tokenizer(tokenizer: PreTrainedTokenizerBase, name: str) -> None:
         raise InputError(f"the tokenizer of {name} has no form that the tokenizers library reads")
 
 
-def load_model(name: str, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
+def load_model(name: str, dtype: torch.dtype | str = "auto", warns: bool = True) -> PreTrainedModel:
     """The model, by default in its checkpoint's type. Of a multimodal one, what runs text."""
     config = load_config(name)
     saved_as = config.architectures
@@ -100,7 +100,7 @@ def load_model(name: str, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
     model.config._experts_implementation = "eager"
     with blaming_input(f"{name} cannot continue a text alone"):
         removed = multimodal.remove_encoders(model) if is_multimodal else []
-    if removed:
+    if removed and warns:
         logger.warning("Only the text model of %s is used, without %s", name, ", ".join(removed))
 
     def of_the_text_model(keys: set[str]) -> list[str]:

@@ -115,6 +115,8 @@ class Call:
         # Of the first token, as [1], and of every token, as [count].
         self.position = position
         self.positions = position + torch.arange(count)
+        # By kind of layer: how many later tokens each one sees, as [count, 1]. Absent if none.
+        self.ahead: dict[str, Tensor] = {}
         # Whatever one hook leaves for a later one in the same call.
         self.notes: dict[Any, Any] = {}
         self._found = iter(found)

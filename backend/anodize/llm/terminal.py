@@ -4,7 +4,7 @@ import io
 import json
 import sys
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +15,7 @@ from anodize import native
 from anodize.errors import InputError, blaming_input
 from anodize.llm.exported import LONGEST_TOKEN
 from anodize.llm.generation import Conversation, Statistics
+from anodize.llm.images import Image
 from anodize.llm.progress import shown as progress  # noqa: F401
 
 _LONGEST_SCHEMA = 10_000_000
@@ -91,23 +92,39 @@ def answer(conversation: Conversation, prompt: str, **limits: Any) -> None:
     note(_summary(conversation.statistics))
 
 
-def chat(conversation: Conversation, opening: str | None, context: int, **limits: Any) -> None:
+def chat(
+    conversation: Conversation,
+    opening: str | None,
+    context: int,
+    images: Sequence[Image] = (),
+    **limits: Any,
+) -> None:
+    """`images` go with the first turn."""
     note("A line is a turn. /new starts a new conversation, /save FILE and /load FILE keep one.")
-    note("Ctrl-C stops a reply, and Ctrl-D ends.")
+    note("/image FILE adds an image to the next turn. Ctrl-C stops a reply, and Ctrl-D ends.")
+    waiting = list(images)
+
+    def turn(text: str) -> None:
+        shown, waiting[:] = list(waiting), []
+        answer(conversation, text, images=shown, **limits)
+
     start = list(conversation.messages)
     if opening is not None:
         with _going_on():
-            answer(conversation, opening, **limits)
+            turn(opening)
     for data in _lines(context):
         with _going_on():
             line = _prompt(data).strip()
             command, _, file = line.partition(" ")
             if line == "/new":
                 conversation.messages = list(start)
+                waiting.clear()
+            elif command == "/image":
+                waiting.append(Image.of(_path(command, file.strip())))
             elif command in ("/save", "/load"):
                 _save_or_load(conversation, command, file.strip())
             elif line:
-                answer(conversation, line, **limits)
+                turn(line)
 
 
 @contextmanager
@@ -125,11 +142,16 @@ def _going_on() -> Iterator[None]:
         note(f"Error: {error}. /new starts a new conversation.")
 
 
-def _save_or_load(conversation: Conversation, command: str, name: str) -> None:
+def _path(command: str, name: str) -> Path:
     if not name:
         raise InputError(f"{command} needs the name of a file")
     with blaming_input(f"cannot use the name {name}"):
-        path = Path(name).expanduser()
+        return Path(name).expanduser()
+
+
+def _save_or_load(conversation: Conversation, command: str, name: str) -> None:
+    path = _path(command, name)
+    with blaming_input(f"cannot use the name {name}"):
         exists = path.exists()
     if command == "/load":
         conversation.restore(path)

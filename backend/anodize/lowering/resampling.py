@@ -1,6 +1,7 @@
 """Resizing, and sampling at given coordinates. Each result is a weighted sum of a few elements."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -12,7 +13,7 @@ from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices
 from anodize.ir.layout import map_like
 from anodize.ir.scalar import Scalar, apply, looked_up
-from anodize.ir.values import Value
+from anodize.ir.values import Map, Value
 from anodize.lowering.registry import Op, lowers
 from anodize.lowering.tensors import Unsupported
 
@@ -162,6 +163,80 @@ def _antialiased(
 
 lowers("_upsample_bilinear2d_aa.default", whole=True)(partial(_antialiased, 1))
 lowers("_upsample_bicubic2d_aa.default", whole=True)(partial(_antialiased, 2))
+
+
+def _filter(distance: Scalar, radius: int) -> Scalar:
+    """Bilinear, bicubic or Lanczos."""
+    if radius == 1:
+        weight = 1 - distance
+    elif radius == 2:
+        near, far = (piece(distance, ANTIALIASED_SLOPE) for piece in (_near, _far))
+        weight = sc.where(apply("<", distance, 1), near, far)
+    else:
+        angle = apply("maximum", distance, 1e-6) * math.pi
+        sines = apply("precise::sin", angle) * apply("precise::sin", angle / radius)
+        weight = sines * radius / (angle * angle)
+    return sc.where(apply("<", distance, radius), weight, 0)
+
+
+@lowers("anodize::resample")
+def resample(op: Op, x: Value, wanted: Index, radius: int) -> Value:
+    """In fixed point as PyTorch is, whose largest weight just fits 15 bits."""
+    length, wanted = x.shape[1], op.shape[0]
+    longer = ix.maximum(length, wanted)
+    taps = ix.minimum(2 * radius * longer // wanted + 1, length)
+
+    def place(at: Index, turn: Index) -> Index:
+        first = ix.maximum((2 * at + 1) * length - 2 * radius * longer + wanted, 0) // (2 * wanted)
+        return first + turn
+
+    def weight(at: Index, turn: Index) -> Scalar:
+        inside = ix.minimum(place(at, turn), length - 1)
+        gap = _real((2 * inside + 1) * wanted - (2 * at + 1) * length)
+        found = _filter(apply("abs", gap) / _real(2 * longer), radius)
+        return sc.where(sc.position(ix.less(place(at, turn), length)), found, 0)
+
+    totals, peaks = (
+        values.reduce([wanted], DType.float32, how, taps, lambda at, n: weight(at[0], n), True)
+        for how in ("Sum", "Maximum")
+    )
+    peak = values.reduce(
+        [1], DType.float32, "Maximum", wanted, lambda _, at: peaks.at([at]) / totals.at([at])
+    )
+
+    def bits(at: Indices) -> Scalar:
+        return apply(
+            "minimum", apply("ceil", apply("precise::log2", 32767.5 / peak.at(at))) - 1, 22
+        )
+
+    fraction = Map([1], DType.int32, bits, keep=True)
+
+    def one() -> Scalar:
+        return apply("shift_left", sc.literal(1, DType.int32), fraction.at([0]))
+
+    def fixed(flat: Indices) -> Scalar:
+        at, turn = ix.minimum(flat[0] // taps, wanted - 1), flat[0] % taps
+        return apply("rint", weight(at, turn) / totals.at([at]) * one())
+
+    # Flat, since the two sizes are never both large, and memory is planned by their bounds.
+    count = ix.minimum(wanted * taps, (2 * radius + 1) * ix.high(longer))
+    weights = Map([count], DType.int32, fixed, keep=True)
+
+    def term(at: Indices, turn: Index) -> Scalar:
+        pixel = x.at([at[1], ix.minimum(place(at[0], turn), length - 1), at[2]])
+        return weights.at([at[0] * taps + turn]) * pixel
+
+    sums = values.reduce(op.shape, DType.int32, "Sum", taps, term)
+
+    def element(at: Indices) -> Scalar:
+        level = apply(
+            "shift_right",
+            apply("maximum", sums.at(at) + apply("shift_right", one(), 1), 0),
+            fraction.at([0]),
+        )
+        return apply("minimum", level, 255)
+
+    return Map(op.shape, op.dtype, element)
 
 
 def _brought_inside(coordinate: Scalar, size: Index, padding: int, corners: bool) -> Scalar:

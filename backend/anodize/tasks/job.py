@@ -31,14 +31,16 @@ class Job:
     partitioner: AnodizePartitioner
     progress: Progress
 
-    def load(self, loader: Any, optional: tuple[str, ...] = ()) -> PreTrainedModel:
-        """In float32. Weights whose names start with one of `optional` may be absent."""
+    def load(
+        self, loader: Any, optional: tuple[str, ...] = (), dtype: torch.dtype | str = torch.float32
+    ) -> PreTrainedModel:
+        """Weights whose names start with one of `optional` may be absent."""
         self.progress("Loading", 0, None)
         with blaming_input(f"cannot load the weights of {self.name}"):
             model, report = loader.from_pretrained(
                 self.name,
                 config=self.config,
-                dtype=torch.float32,
+                dtype=dtype,
                 trust_remote_code=False,
                 output_loading_info=True,
             )

@@ -127,8 +127,9 @@ def export(
     ] = None,
     cache_bits: Annotated[int | None, Option(help="8 or 4, to quantize the cache.")] = None,
     ptd: Annotated[bool, Option("--ptd", help="Put the weights in a .ptd beside it.")] = False,
+    text_only: Annotated[bool, Option("--text-only", help="Leave out an image encoder.")] = False,
 ) -> None:
-    """Export a language, sentence embedding or speech model, quantized by default."""
+    """Export a language, vision-language, embedding or speech model, quantized by default."""
     # oneDNN would keep the code for each shape that calibration multiplies, to the very end.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
@@ -155,6 +156,7 @@ def export(
             chunk=chunk,
             cache_bits=cache_bits,
             separate_weights=ptd,
+            text_only=text_only,
             progress=progress,
         )
     for file in files:
@@ -166,6 +168,9 @@ def generate(
     file: ProgramFile,
     prompt: Annotated[
         str | None, Argument(metavar="[PROMPT]", help="Read from standard input if absent or -.")
+    ] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Show the model this image. Repeatable.")
     ] = None,
     max_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
     context: LoadedContext = None,
@@ -204,7 +209,7 @@ def generate(
 ) -> None:
     """Answer a prompt. The text goes to standard output, and the speed to standard error."""
     arguments = dict(map(_parse_template_argument, template_argument or ()))
-    from anodize.llm import Conversation, ExportedModel, Sampler, terminal
+    from anodize.llm import Conversation, ExportedModel, Image, Sampler, terminal
 
     settings: dict[str, Any] = {
         "temperature": temperature,
@@ -217,7 +222,10 @@ def generate(
     given = {name: value for name, value in settings.items() if value is not None}
     sampler = Sampler(**given)
     schema = terminal.read_schema(json_schema) if json_schema else None
+    images = list(map(Image.of, image or ()))
     model = ExportedModel(file, context)
+    if images:
+        model.check_takes_images()
     conversation = Conversation(
         model,
         Sampler.of(model, **given) if sample else sampler,
@@ -230,10 +238,10 @@ def generate(
     limits = {"max_tokens": max_tokens, "stop": stop or (), "json_schema": schema}
     prompt = None if prompt == "-" else prompt
     if chat:
-        terminal.chat(conversation, prompt, model.context, **limits)
+        terminal.chat(conversation, prompt, model.context, images=images, **limits)
     else:
         prompt = terminal.read_prompt(model.context) if prompt is None else prompt
-        terminal.answer(conversation, prompt, **limits)
+        terminal.answer(conversation, prompt, images=images, **limits)
 
 
 @app.command()
@@ -425,9 +433,9 @@ def main() -> None:
     except ModuleNotFoundError as error:
         if error.name in ("soundfile", "soxr"):
             sys.exit("Error: reading audio needs two libraries: pip install soundfile soxr")
-        if error.name not in ("transformers", "tokenizers", "gguf", "llguidance"):
+        if error.name not in ("transformers", "tokenizers", "gguf", "llguidance", "PIL"):
             raise
         sys.exit(
-            "Error: this command needs transformers, gguf and llguidance: "
-            "pip install 'transformers==5.27.*' 'gguf==0.19.*' 'llguidance<2'"
+            "Error: this command needs transformers, gguf, llguidance and Pillow: "
+            "pip install 'transformers==5.27.*' 'gguf==0.19.*' 'llguidance<2' pillow"
         )

@@ -1,0 +1,1 @@
+../../../../text/include/anodize/images.h
