@@ -14,9 +14,9 @@ import torch
 import ziglang
 
 from anodize import tasks
-from anodize.llm import Conversation, ExportedModel, Sampler, export_model
+from anodize.llm import Conversation, ExportedModel, Image, Sampler, export_model
 from tests.llm.models import tiny_model, tiny_tokenizer
-from tests.tasks import recordings, sentences
+from tests.tasks import pictures, recordings, sentences
 
 ROOT = Path(__file__).parents[2]
 SYSTEM = "Answer briefly."
@@ -84,6 +84,24 @@ def write_tasks(folder):
     (folder / "tasks.json").write_text(json.dumps(results))
 
 
+def write_images(folder):
+    """A vision-language model, and what Python says of two images with it."""
+    with tempfile.TemporaryDirectory() as source:
+        pictures.save_checkpoint(source)
+        tasks.export_model(source, folder / "vision.pte", None, dtype=torch.float32, target="cpu")
+    model = ExportedModel(folder / "vision.pte")
+    images = [Image.of(pictures.picture(0, 50, 17)), Image.of(pictures.picture(1, 23, 61))]
+    conversation, replies = Conversation(model), []
+    for question, image in zip(("What is this?", "And this?"), images, strict=True):
+        # The last to be written holds the first turn.
+        conversation.save(folder / "image.chat")
+        replies.append("".join(conversation.reply(question, 8, images=[image])))
+    spelling = [{"role": "assistant", "content": "<image>"}, pictures.user("<image>", images[0])]
+    spelled = [id for id in model.prompts.encode(spelling) if id in model.prompts.control_ids]
+    results = {"images": images, "replies": replies, "spelled": spelled}
+    (folder / "images.json").write_text(json.dumps(results, default=Image.to_json))
+
+
 def swift_test(folder, *options):
     """Gives the exit status."""
     environment = {
@@ -106,6 +124,7 @@ def main():
     readme = "".join(Conversation(model).reply("Name three rivers."))
     write_replies(folder, model, sampled=sampled, readme=readme)
     write_tasks(folder)
+    write_images(folder)
     golden = ROOT / "tests/llm/golden/version1.pte.xz"
     (folder / "version1.pte").write_bytes(lzma.decompress(golden.read_bytes()))
     return swift_test(folder)

@@ -65,15 +65,22 @@ public final class Chat: Sendable {
   ///
   /// The model does not wait for the reader. Cancelling the task, or leaving the loop, ends the
   /// reply, even while its prompt is being read. The turn is kept, with the text written by then.
-  public func reply(to prompt: String, maxTokens: Int? = nil) -> AsyncThrowingStream<
-    String, any Error
-  > {
+  ///
+  /// `images` stand before the text, for a model that `takesImages`.
+  public func reply(to prompt: String, images: [ChatImage] = [], maxTokens: Int? = nil)
+    -> AsyncThrowingStream<
+      String, any Error
+    >
+  {
     let (stream, continuation) = AsyncThrowingStream.makeStream(of: String.self)
     let cancellation = Cancellation()
     continuation.onTermination = { _ in cancellation.request() }
     queue.async {
       do {
-        try self.conversation.reply(to: prompt, maxTokens, cancellation) { continuation.yield($0) }
+        let question = Message(role: "user", content: prompt, images: images)
+        try self.conversation.reply(to: question, maxTokens, cancellation) {
+          continuation.yield($0)
+        }
         continuation.finish()
       } catch {
         continuation.finish(throwing: error)

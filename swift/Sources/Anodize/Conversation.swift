@@ -12,6 +12,7 @@ final class Conversation {
   private let model: TextModel
   private let options: Chat.Options
   private var openSession: OpaquePointer?
+  private var shown = ShownImages([])
 
   init(_ model: TextModel, _ messages: [Message], _ options: Chat.Options) {
     self.model = model
@@ -24,13 +25,14 @@ final class Conversation {
   }
 
   func reply(
-    to text: String, _ maxTokens: Int?, _ cancellation: Cancellation, emit: (String) -> Void
+    to question: Message, _ maxTokens: Int?, _ cancellation: Cancellation, emit: (String) -> Void
   ) throws(AnodizeError) {
     statistics = Chat.Statistics()
-    try checkRequest(text, maxTokens)
+    try checkRequest(question.content, maxTokens)
     let prompts = model.prompts
-    let asked = Turns(messages + [Message(role: "user", content: text)], prompts, options)
+    let asked = Turns(messages + [question], prompts, options)
     try asked.checkUsable(context: model.context)
+    try show((messages + [question]).flatMap(\.images))
     let prompt = try start(asked, maxTokens)
 
     var stream = TextStream(prompts.tokenizer, context: prompts.hasTemplate ? [] : prompt)
@@ -85,6 +87,9 @@ final class Conversation {
         throw AnodizeError(.badArgument, "a role must be a word, such as user, unlike \(role)")
       }
     }
+    if messages.contains(where: { $0.role != "user" && !$0.images.isEmpty }) {
+      throw AnodizeError(.badArgument, "only a user's message can have images")
+    }
     if let maxTokens, maxTokens < 0 {
       throw AnodizeError(.badArgument, "a reply cannot be limited to \(maxTokens) tokens")
     }
@@ -98,6 +103,13 @@ final class Conversation {
   private func session() throws(AnodizeError) -> OpaquePointer {
     if openSession == nil { try check(anodize_session_open(model.engine.handle, &openSession)) }
     return openSession!
+  }
+
+  private func show(_ images: [ChatImage]) throws(AnodizeError) {
+    if images == shown.images { return }
+    let new = ShownImages(images)
+    try check(anodize_session_show(session(), new.borrowed, new.borrowed.count))
+    shown = new
   }
 
   /// Gives the prompt.

@@ -4,6 +4,10 @@ public struct Message: Codable, Equatable, Sendable {
   /// "system", "user", "assistant", or another role that the model's template knows.
   public var role: String
   public var content: String
+  /// They stand before the text. Only a user's message can have any.
+  public var images: [ChatImage]
+  /// Whether the template takes even a plain text as a list of parts.
+  var isInParts = false
   /// In a reply: the control tokens that the model spelled out in ordinary tokens.
   var quoted: [String]?
   /// Whatever else a saved message had, such as `tool_calls`.
@@ -11,9 +15,19 @@ public struct Message: Codable, Equatable, Sendable {
 
   /// The message as a chat template reads it. Values are strings, numbers, booleans, nil,
   /// and arrays and dictionaries of them.
-  public var fields: [String: any Sendable] { entries.mapValues(\.plain) }
+  ///
+  /// With images, `content` is a list of parts, as in transformers.
+  public var fields: [String: any Sendable] {
+    var fields = entries.mapValues(\.plain)
+    if isInParts || !images.isEmpty {
+      fields["content"] =
+        images.map { _ in ["type": "image"] } + [["type": "text", "text": content]]
+    }
+    return fields
+  }
 
-  public init(role: String, content: String) {
+  public init(role: String, content: String, images: [ChatImage] = []) {
+    self.images = images
     self.role = role
     self.content = content
   }
@@ -22,6 +36,7 @@ public struct Message: Codable, Equatable, Sendable {
     let container = try decoder.container(keyedBy: Key.self)
     role = try container.decode(String.self, forKey: .role)
     content = try container.decode(String.self, forKey: .content)
+    images = try container.decodeIfPresent([ChatImage].self, forKey: .images) ?? []
     quoted = try container.decodeIfPresent([String].self, forKey: .quoted)
     others = try [String: JSON](from: decoder).filter { Key(rawValue: $0.key) == nil }
   }
@@ -29,10 +44,14 @@ public struct Message: Codable, Equatable, Sendable {
   public func encode(to encoder: any Encoder) throws {
     var entries = entries
     entries[Key.quoted.rawValue] = quoted.map { .array($0.map(JSON.string)) }
+    if !images.isEmpty {
+      entries[Key.images.rawValue] = try JSONDecoder().decode(
+        JSON.self, from: JSONEncoder().encode(images))
+    }
     try entries.encode(to: encoder)
   }
 
-  private enum Key: String, CodingKey { case role, content, quoted }
+  private enum Key: String, CodingKey { case role, content, images, quoted }
 
   private var entries: [String: JSON] {
     others.merging(["role": .string(role), "content": .string(content)]) { $1 }

@@ -13,8 +13,10 @@ struct PromptEncoder: Sendable {
   let tokenizer: any ChatTokenizer
   let controlTokens: ControlTokens
   let hasTemplate: Bool
+  let imageText: ImageText?
 
-  init(_ tokenizer: any ChatTokenizer, _ files: TokenizerFiles) throws {
+  init(_ tokenizer: any ChatTokenizer, _ files: TokenizerFiles, imageRule: [UInt8]? = nil) throws {
+    imageText = try ImageText(files, rule: imageRule)
     let config = try JSONSerialization.jsonObject(with: files.config) as? [String: Any] ?? [:]
     let texts = try config["chat_control_tokens"] as? [String] ?? Self.specialTokens(files)
     self.tokenizer = tokenizer
@@ -36,13 +38,19 @@ struct PromptEncoder: Sendable {
   func encode(_ messages: [Message], arguments: [String: any Sendable]) throws(AnodizeError)
     -> [Int32]
   {
-    let text = try render(messages, arguments)
+    let text = try render(messages, arguments).text
     // Arguments can be documents. Those that stand for the template's own marks stay real.
     var variables = arguments
     for (name, value) in arguments where !name.hasSuffix("_token") {
       variables[name] = escapeTexts(in: value)
     }
-    let escaped = try render(messages.map(escape), variables)
+    let images = messages.flatMap(\.images)
+    // Nothing but an image may stand for one, even in the model's own replies.
+    let marks = imageText.flatMap { images.isEmpty ? nil : [$0.placeholder, $0.token] } ?? []
+    let (escaped, shown) = try render(messages.map { escape($0, alsoQuoting: marks) }, variables)
+    guard shown == images.count else {
+      throw AnodizeError(.tokenizer, "the model's chat template does not show each image once")
+    }
     let allowed =
       controlTokens.tokens(in: escaped).map(\.id)
       + tokenizer.encode("", addsSpecialTokens: !hasTemplate)
@@ -66,12 +74,20 @@ struct PromptEncoder: Sendable {
   }
 
   private func render(_ messages: [Message], _ arguments: [String: any Sendable])
-    throws(AnodizeError) -> String
+    throws(AnodizeError) -> (text: String, placeholders: Int)
   {
-    guard hasTemplate else { return messages.map(\.content).joined() }
-    return try blaming(.tokenizer, "the model's chat template failed") {
-      try tokenizer.render(messages, arguments: arguments)
+    var messages = messages
+    for index in messages.indices { messages[index].isInParts = imageText?.needsParts ?? false }
+    let mark = imageText?.placeholder ?? ""
+    let text = try blaming(.tokenizer, "the model's chat template failed") {
+      hasTemplate
+        ? try tokenizer.render(messages, arguments: arguments)
+        : messages.map { String(repeating: mark, count: $0.images.count) + $0.content }.joined()
     }
+    let images = messages.flatMap(\.images)
+    guard let imageText, !images.isEmpty else { return (text, 0) }
+    let (expanded, found) = try imageText.expand(text, images)
+    return (expanded, found)
   }
 
   /// Whether `tokens` has no control token more often than `allowed` does.
@@ -81,11 +97,11 @@ struct PromptEncoder: Sendable {
     return found.allSatisfy { $0.value.count <= limits[$0.key, default: []].count }
   }
 
-  private func escape(_ message: Message) -> Message {
+  private func escape(_ message: Message, alsoQuoting marks: [String]) -> Message {
     var escaped = message
     escaped.others = message.others.mapValues { $0.mapTexts(escape) }
     if message.role == "assistant" {
-      escaped.content = (message.quoted ?? []).reduce(message.content) {
+      escaped.content = ((message.quoted ?? []) + marks).reduce(message.content) {
         $0.replacingOccurrences(of: $1, with: escape($1), options: .literal)
       }
     } else {

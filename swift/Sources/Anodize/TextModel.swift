@@ -4,6 +4,8 @@ import Foundation
 public final class TextModel: Sendable {
   /// The most tokens in a chat.
   public var context: Int { Int(anodize_model_info(engine.handle).context) }
+  /// Whether it is a vision-language model that was exported with its image encoder.
+  public var takesImages: Bool { prompts.imageText != nil }
   /// Samples as the model's makers recommend.
   public var sampler: Sampler { generationConfig.sampler }
 
@@ -28,7 +30,8 @@ public final class TextModel: Sendable {
         throw AnodizeError(.badFile, "\(url.path) holds no tokenizer.json; export the model again")
       }
       let prompts = try blaming(.tokenizer, "cannot load the tokenizer of \(url.path)") {
-        try PromptEncoder(Tokenizer(files), files)
+        try PromptEncoder(
+          Tokenizer(files), files, imageRule: engine.bytes("get_image_rule").map(Array.init))
       }
       let settings = try blaming(.badFile, "\(url.path) is damaged") {
         try GenerationConfig(engine.file("get_generation_config") ?? Data("{}".utf8))
@@ -68,19 +71,24 @@ final class EngineModel: @unchecked Sendable {
     return TokenizerFiles(tokenizer: tokenizer, config: config)
   }
 
-  /// Unpacks what a constant method returns, if the model has that method.
-  func file(_ method: String) throws(AnodizeError) -> Data? {
+  /// What a constant method returns, if the model has that method.
+  func bytes(_ method: String) throws(AnodizeError) -> UnsafeBufferPointer<UInt8>? {
     var start: UnsafePointer<UInt8>?
     var count = 0
     let status = anodize_model_bytes(handle, method, &start, &count)
     if status == ANODIZE_BAD_ARGUMENT { return nil }
     try check(status)
+    return UnsafeBufferPointer(start: start, count: count)
+  }
 
+  /// The same, unpacked.
+  func file(_ method: String) throws(AnodizeError) -> Data? {
+    guard let packed = try bytes(method) else { return nil }
     // A gzip stream ends with its unpacked size, lowest byte first.
-    let trailer = UnsafeBufferPointer(start: start, count: count).suffix(4)
+    let trailer = packed.suffix(4)
     let size = trailer.reversed().reduce(0) { $0 << 8 | Int($1) }
     var bytes = [UInt8](repeating: 0, count: size <= Self.largestFile ? size : 0)
-    guard anodize_gunzip(start, count, &bytes, bytes.count) else {
+    guard anodize_gunzip(packed.baseAddress, packed.count, &bytes, bytes.count) else {
       throw AnodizeError(.badFile, "the model's \(method) is damaged")
     }
     return Data(bytes)

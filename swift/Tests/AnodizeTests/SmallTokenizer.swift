@@ -10,7 +10,17 @@ struct SmallTokenizer: ChatTokenizer {
       let vocab: [String: Int32]
       let merges: [[String]]
     }
+    struct Added: Decodable {
+      let content: String
+      let id: Int32
+    }
     let model: Model
+    let added: [Added]
+
+    enum CodingKeys: String, CodingKey {
+      case model
+      case added = "added_tokens"
+    }
   }
 
   /// Each byte is written as a visible character: itself, or the next one after U+00FF.
@@ -24,13 +34,16 @@ struct SmallTokenizer: ChatTokenizer {
   private let ids: [String: Int32]
   private let pieces: [Int32: String]
   private let ranks: [[String]: Int]
+  private let marks: [String]
   private let opening: String
   private let closing: String
 
   init(_ files: TokenizerFiles) throws {
-    let model = try JSONDecoder().decode(Definition.self, from: files.tokenizer).model
+    let definition = try JSONDecoder().decode(Definition.self, from: files.tokenizer)
+    let model = definition.model
     let config = try JSONSerialization.jsonObject(with: files.config) as! [String: Any]
-    ids = model.vocab
+    marks = definition.added.map(\.content)
+    ids = model.vocab.merging(definition.added.map { ($0.content, $0.id) }) { $1 }
     pieces = Dictionary(uniqueKeysWithValues: ids.map { ($1, $0) })
     ranks = Dictionary(uniqueKeysWithValues: model.merges.enumerated().map { ($1, $0) })
     (opening, closing) = (config["bos_token"] as! String, config["eos_token"] as! String)
@@ -41,7 +54,9 @@ struct SmallTokenizer: ChatTokenizer {
     (arguments["gate"] as? Gate)?.wait()
     let turns = messages.filter { $0.role != arguments["hides"] as? String }.map {
       let calls = $0.fields["tool_calls"] as? [[String: any Sendable]] ?? []
-      let text = $0.content + calls.compactMap { $0["name"] as? String }.joined()
+      let parts = $0.fields["content"] as? [[String: String]]
+      let content = parts?.map { $0["text"] ?? "<image>" }.joined() ?? $0.content
+      let text = content + calls.compactMap { $0["name"] as? String }.joined()
       return
         "\(opening)\($0.role)\n\(text.replacingOccurrences(of: "/quiet", with: ""))\(closing)\n"
     }
@@ -50,7 +65,7 @@ struct SmallTokenizer: ChatTokenizer {
   }
 
   func encode(_ text: String, addsSpecialTokens: Bool) -> [Int32] {
-    for mark in [opening, closing] {
+    for mark in marks {
       if let found = text.range(of: mark, options: .literal) {
         let scalars = text.unicodeScalars
         return encode(String(scalars[..<found.lowerBound]), addsSpecialTokens: false) + [ids[mark]!]
