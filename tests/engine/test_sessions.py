@@ -167,7 +167,8 @@ def test_a_reply_goes_on_after_the_background(model_of, gpu):
 def test_a_save_after_a_fault_holds_no_spoiled_cache(model, gpu, tmp_path):
     session, restored = Session(model), Session(model)
     session.start(PROMPT, (), lookup=False)
-    text = [*PROMPT, session.next()[1], 7]
+    # From the second token on, a pass is left on the GPU.
+    text = [*PROMPT, session.next()[1], session.next()[1], 7]
     gpu.anodize_simulator_fail_command_buffer(1, INTERNAL)
     session.save(tmp_path / "saved", b"messages")
     assert restored.restore(tmp_path / "saved") == b"messages"
