@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
+from tokenizers import pre_tokenizers
 
 from anodize.llm import Decoder, InputError, source
 from tests.llm.models import logits_of, save, some_tokens, tiny_model
@@ -137,3 +138,16 @@ def test_a_gated_model_is_not_called_unknown(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="owner/model is a gated model: accept its licence"):
         source.load_config("owner/model")
+
+
+def test_text_is_split_as_the_checkpoints_tokenizer_json_says(tmp_path):
+    """SmolLM2 sets digits apart first, so it has one token for the line ends before a list."""
+    vocabulary = {piece: id for id, piece in enumerate(["<end>", "Ċ", "1", "ĊĊ"])}
+    saved = transformers.GPT2Tokenizer(vocabulary, [("Ċ", "Ċ")], "<end>", "<end>", "<end>")
+    backend = saved.backend_tokenizer
+    steps = [pre_tokenizers.Digits(individual_digits=True), backend.pre_tokenizer]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    saved.save_pretrained(tmp_path)
+    tiny_model().config.save_pretrained(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)("\n\n1").input_ids == [1, 1, 2]
+    assert source.load_tokenizer(str(tmp_path))("\n\n1").input_ids == [3, 2]

@@ -13,7 +13,6 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -22,6 +21,7 @@ from transformers.utils import find_adapter_config_file
 
 from anodize.errors import InputError, blaming_input
 from anodize.llm import checkpoints, indexed, multimodal, rope
+from anodize.llm.tokenizer import read_tokenizer
 
 logger = logging.getLogger("anodize")
 
@@ -69,7 +69,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
         if checkpoint := checkpoints.find(name):
             tokenizer = checkpoint.tokenizer()
         else:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = read_tokenizer(name)
     check_tokenizer(tokenizer, name)
     return tokenizer
 

@@ -1,16 +1,32 @@
-"""A tokenizer as a `.pte` stores it: a tokenizer.json and a tokenizer_config.json."""
+"""A checkpoint's tokenizer, and the tokenizer.json and tokenizer_config.json of a `.pte`."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.utils import cached_file
 
 from anodize.llm.prompts import control_tokens
 
 # transformers' class for a tokenizer that its tokenizer.json describes completely.
 _PLAIN_CLASS = "PreTrainedTokenizerFast"
+
+
+def read_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    """transformers gives a byte-level tokenizer the splitting that is usual for its class. A model
+    was trained with that of its tokenizer.json, which may have more steps, such as one for digits.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    path = cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
+    if path and tokenizer.is_fast:
+        own = Tokenizer.from_file(path)
+        steps = own.pre_tokenizer if isinstance(own.pre_tokenizer, pre_tokenizers.Sequence) else ()
+        if any(isinstance(step, pre_tokenizers.ByteLevel) for step in steps):
+            backend = tokenizer.backend_tokenizer
+            backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+    return tokenizer
 
 
 def config_of(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:

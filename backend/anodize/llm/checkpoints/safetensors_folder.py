@@ -11,7 +11,6 @@ import safetensors
 import torch
 from transformers import (
     AutoConfig,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
@@ -20,6 +19,7 @@ from transformers.utils import cached_file
 
 from anodize.errors import InputError
 from anodize.llm.checkpoints.checkpoint import Checkpoint, Tensors
+from anodize.llm.tokenizer import read_tokenizer
 
 # For each kind of file, the usual name of a single one. Shards have an index beside that name.
 _NAMES = {".safetensors": "model.safetensors", ".bin": "pytorch_model.bin"}
@@ -79,7 +79,7 @@ class FolderCheckpoint(Checkpoint):
         return config
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        return read_tokenizer(self.name)
 
     def generation_config(self) -> GenerationConfig:
         if self._file("generation_config.json"):
