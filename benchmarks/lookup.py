@@ -1,14 +1,14 @@
 """Usage: python -m benchmarks.lookup MODEL.pte
 
-Counts the tokens that a pass gives with prompt lookup. The counts do not depend on the GPU. The
-prompts are model-written, and lookup's settings were chosen on others.
+Counts a reply's tokens for each pass after its prompt, with prompt lookup. The counts do not depend
+on the GPU. The prompts are model-written, and lookup's settings were chosen on others.
 """
 
 import sys
 
 from anodize.llm import Conversation, ExportedModel
 
-_REPLY_TOKENS = 100
+_REPLY_TOKENS = 128
 
 _NOTICE = (
     "The ferry between Harwick and the island of Lunde will not run from 3 to 17 November, while "
@@ -33,21 +33,41 @@ _STAFF = (
     "Priya Nair is a nurse at Westfield Clinic. Tom Becker drives a bus for Metro Lines. Sofia "
     "Rossi teaches chemistry at Hillside School. Omar Haddad is a chef at the Blue Door Restaurant."
 )
+_REPORT = (
+    "A study of 1,400 office workers in Sweden found that those who cycled to work took fewer sick "
+    "days than those who drove. The researchers, led by Karin Holm of Uppsala University, followed "
+    "the workers for six years. The effect was largest for people over fifty. The authors warn "
+    "that healthier people may simply be more likely to cycle."
+)
+_QUERY = "select name, price from products where price > 100 and stock > 0 order by price desc;"
 PROMPTS = {
     "Editing": [
         f"Correct the mistakes in this letter:\n\n{_LETTER}",
         f"Add type hints to this function:\n\n{_CODE}",
+        f"Write this query with its keywords in capitals:\n\n{_QUERY}",
+        f"Change Sweden to Norway in this paragraph:\n\n{_REPORT}",
     ],
     "Extraction": [
         f"{_STAFF}\n\nList every person with their workplace.",
         f"{_NOTICE}\n\nHow can passengers and cars cross while the ferry is away?",
+        f"{_REPORT}\n\nWhat did the study find, and who led it?",
+        f"Extract the dates and times from this notice:\n\n{_NOTICE}",
     ],
-    "Summaries": [f"Summarize this notice:\n\n{_NOTICE}", f"{_LETTER}\n\nSummarize the letter."],
+    "Summaries": [
+        f"Summarize this notice:\n\n{_NOTICE}",
+        f"{_LETTER}\n\nSummarize the letter.",
+        f"Summarize this report:\n\n{_REPORT}",
+        f"{_STAFF}\n\nSum this up in one paragraph.",
+    ],
     "Open questions": [
         "Why do leaves change colour in autumn?",
         "How should I start learning the guitar?",
         "What caused the fall of the Roman Empire?",
         "Suggest a plan for a rainy weekend.",
+        "How do bridges carry their load?",
+        "What is the difference between weather and climate?",
+        "Tell me about the planet Mars.",
+        "How can I become a better cook?",
     ],
 }
 
@@ -60,8 +80,7 @@ def main(path: str) -> None:
             conversation = Conversation(model)
             "".join(conversation.reply(prompt, _REPLY_TOKENS))
             tokens += conversation.statistics.reply_tokens
-            # The prompt's own pass gives the first token.
-            passes += conversation.statistics.passes + 1
+            passes += conversation.statistics.passes
         print(f"{kind}: {tokens} tokens in {passes} passes, {tokens / passes:.2f}", flush=True)
 
 

@@ -14,8 +14,9 @@ class Lookup {
     bool expects_draft = false;
   };
 
-  // Until the next start, every text must go on from the one before.
-  void start(Tokens prompt);
+  // Until the next start, every text must go on from the one before. The reply has at most
+  // `longest` tokens.
+  void start(Tokens prompt, size_t longest);
   // The draft has up to `limit` tokens.
   Advice advise(Tokens text, size_t limit);
 
@@ -24,21 +25,31 @@ class Lookup {
   void record(size_t drafted, size_t accepted, bool idled);
 
  private:
+  // The text's end also occurs, `length` tokens of it, just before the position `next`.
   struct Match {
-    size_t length = 0;
-    size_t next = 0;  // the position that follows it
+    size_t next;
+    float length;
   };
-  Match find_match(Tokens text) const;
+  struct Guess {
+    int32_t token = -1;
+    float chance = 0;
+  };
+  void take_last_token(Tokens text);
   void catch_up(Tokens text);
+  Guess vote(Tokens text, Tokens draft, std::span<const Match> matches);
+  float spendable(float chance) const;
 
-  size_t seen_ = 0;
-  Match match_;        // of the first `seen_` tokens' end
-  size_t copied_ = 0;  // the end of what the reply last copied
-  // How often, of late, the match has foretold the next token. That is known without any draft.
+  std::vector<float> lengths_;  // of the match before each position of the text seen so far
+  std::vector<Match> matches_;  // those that are not zero
+  std::vector<float> votes_;    // by token, and all zero between votes
+  size_t copied_ = 0;           // where the reply has been copying from, if it has
+  // How often, of late, the vote has foretold the next token. That is known without any draft.
   float hit_rate_ = 0;
+
   // Drafts are paid for from this balance, in passes of one row. It grows by what they save, and by
-  // a small allowance for each pass, which therefore bounds what failing drafts can cost.
-  float balance_ = 3;
+  // an allowance for each token, which therefore bounds what failing drafts can cost.
+  float balance_ = 0;
+  float advance_ = 0;  // the allowance of tokens still to come, which a likely draft may spend now
 };
 
 }  // namespace anodize::text

@@ -99,7 +99,8 @@ void Session::take_prompt(const AnodizePrompt& prompt, int32_t forgotten_turns) 
   const bool has_checkpoint = 0 < prompt.checkpoint && prompt.checkpoint < prompt.count;
   reply.request.checkpoint = has_checkpoint ? prompt.checkpoint : prompt.count - 1;
   cache.drop_all_but(reply.text);
-  lookup_.start(reply.text);
+  const int32_t limit = reply.request.max_tokens;
+  lookup_.start(reply.text, limit < 0 ? SIZE_MAX : limit - statistics.reply_tokens);
   statistics.prompt_tokens = static_cast<int32_t>(prompt.count);
   statistics.reused_tokens =
       static_cast<int32_t>(std::min(cache.reusable(reply.text), prompt.count));
@@ -216,7 +217,8 @@ Status Session::choose_on_gpu(const uint32_t* allowed, std::vector<int32_t>& dra
   }
   const bool waits_for_draft = !draft.empty() || advice.expects_draft;
   // Submitting a model's first step compiles its kernels, and the first token should not wait.
-  const bool runs_ahead = !waits_for_draft && room() > 0 && statistics.reply_tokens > 0;
+  const bool could_run_ahead = room() > 0 && statistics.reply_tokens > 0;
+  const bool runs_ahead = could_run_ahead && !waits_for_draft;
   PASS(cache.compute(reply.text, draft, reply.request.checkpoint, is_cancelled));
   prepare_sampler(allowed, draft);
   PASS(cache.choose(sampler_, runs_ahead, choices_));
@@ -225,7 +227,7 @@ Status Session::choose_on_gpu(const uint32_t* allowed, std::vector<int32_t>& dra
   while (accepted < draft.size() && choices_[accepted].token == draft[accepted]) {
     ++accepted;
   }
-  lookup_.record(draft.size(), accepted, waits_for_draft && room() > 0);
+  lookup_.record(draft.size(), accepted, could_run_ahead && waits_for_draft);
   statistics.drafted_tokens += draft.size();
   return ANODIZE_OK;
 }

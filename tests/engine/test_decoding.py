@@ -145,20 +145,33 @@ def test_a_text_that_repeats_takes_few_passes(model):
     assert session.counts().passes <= 12
 
 
-@simulated
-def test_drafts_that_fail_cost_under_three_percent(model):
+def cost_of_failing_drafts(session, seed, limit, length):
     """In the engine's own terms: a drafted row is a tenth of a pass, and a wait is a fifth."""
-    session, drafted, tokens, drains = Session(model), 0, 0, count("drains")
-    for seed in range(10):
-        # Among six tokens, short matches are everywhere and predict nothing.
-        banned = ALL_BUT_A_FEW[3:]
-        tokens += len(reply(session, PROMPT, 50, banned_tokens=banned, temperature=99, seed=seed))
-        drafted += session.counts().drafted_tokens
-        tokens -= session.counts().accepted_tokens
+    # Among six tokens, short matches are everywhere and predict nothing.
+    request = {"banned_tokens": ALL_BUT_A_FEW[3:], "temperature": 99, "seed": seed}
+    session.start([*FEW] * 4, (), max_tokens=limit, **request)
+    drains = count("drains")
+    for _ in range(length):
+        session.next()
     # A reply's first and last tokens have no pass to wait behind.
-    waits = count("drains") - drains - 20
-    assert drafted > 0
-    assert tokens + 0.1 * drafted + 0.2 * waits <= 1.03 * 500
+    waits = count("drains") - drains - 1 - (length == limit)
+    counts = session.counts()
+    return 1 + counts.passes + 0.1 * counts.drafted_tokens + 0.2 * waits, counts.drafted_tokens
+
+
+@simulated
+@pytest.mark.parametrize("limit", [3, 20, 50])
+def test_drafts_that_fail_cost_under_three_percent_of_a_reply_of_any_limit(model, limit):
+    costs = [cost_of_failing_drafts(Session(model), seed, limit, limit) for seed in range(5)]
+    assert max(costs)[0] <= 1.03 * limit
+    assert limit == 3 or any(drafted for _, drafted in costs)
+
+
+@simulated
+def test_replies_that_end_early_lose_one_advance_between_them(model):
+    session = Session(model)
+    total = sum(cost_of_failing_drafts(session, seed, -1, 6)[0] for seed in range(20))
+    assert 20 * 6 < total <= 1.03 * 20 * 6 + 3
 
 
 def test_a_mask_limits_one_choice_even_inside_a_draft(model):

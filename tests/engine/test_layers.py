@@ -6,7 +6,7 @@ import pytest
 
 from anodize.llm import InputError
 from anodize.llm.engine import Model, Session
-from tests.engine.models import ALL_BUT_A_FEW, KINDS, fresh_reply, greedy, reply, source_model
+from tests.engine.models import ALL_BUT_A_FEW, FEW, KINDS, fresh_reply, greedy, reply, source_model
 from tests.llm.models import logits_of, some_tokens
 from tests.support import relative_error
 
@@ -36,14 +36,15 @@ def test_greedy_text_is_that_of_transformers(model_of, kind):
 
 def test_rejected_drafts_leave_no_trace(model_of, kind):
     drafted = accepted = 0
+    prompt = PROMPT[:2] + [FEW[0]] * 4 + [*FEW] * 2
     for seed in range(3):
         session = Session(model_of(kind))
-        request = {"banned_tokens": ALL_BUT_A_FEW, "temperature": 0.7, "seed": seed}
-        tokens = reply(session, PROMPT, 30, **request)
+        request = {"banned_tokens": ALL_BUT_A_FEW, "temperature": 0.3, "seed": seed}
+        tokens = reply(session, prompt, 50, **request)
         drafted += session.counts().drafted_tokens
         accepted += session.counts().accepted_tokens
-        assert_holds(session, kind, PROMPT + tokens)
-        assert tokens == fresh_reply(model_of(kind), PROMPT, 30, **request)
+        assert_holds(session, kind, prompt + tokens)
+        assert tokens == fresh_reply(model_of(kind), prompt, 50, **request)
     assert 0 < accepted < drafted
 
 
