@@ -76,9 +76,10 @@ def test_a_model_that_does_not_continue_text(refuses_to_export, tmp_path):
     refuses_to_export(tmp_path, cause="t5 model, not a causal language model")
 
 
-def test_an_encoder_that_has_no_head(refuses_to_export, tmp_path):
-    encoder = tiny_model("bert", intermediate_size=32).bert
-    refuses_to_export(save(encoder, tmp_path / "model"), cause="BertModel, not a causal language")
+def test_an_encoder_with_the_head_of_another_task(refuses_to_export, tmp_path):
+    config = tiny_model("bert", intermediate_size=32).config
+    folder = save(transformers.BertForSequenceClassification(config), tmp_path / "model")
+    refuses_to_export(folder, cause="BertForSequenceClassification, not a causal language")
 
 
 @pytest.mark.parametrize(

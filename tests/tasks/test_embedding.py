@@ -151,6 +151,29 @@ def test_other_architectures(tmp_path, kind, sizes):
     assert explain(file.read_bytes()).outside == []
 
 
+def test_a_plain_encoder_gives_the_mean_of_its_states(tmp_path, caplog):
+    config = transformers.AutoConfig.from_pretrained(save_checkpoint(tmp_path / "other"))
+    for part in (transformers.BertForMaskedLM(config), sentences.word_pieces()):
+        part.save_pretrained(tmp_path)
+    (file,) = export_model(tmp_path, tmp_path / "m.pte", None, dtype=torch.float32, target="cpu")
+    assert "names no pooling" in caplog.text
+    expected = torch.stack([states.mean(0) for states in states_of(tmp_path, TEXTS, 48)])
+    torch.testing.assert_close(Embedder(file).embed(TEXTS), expected, **CLOSE)
+
+
+@pytest.mark.slow
+def test_an_operator_that_executorchs_verifier_refuses_needs_nothing(tmp_path, monkeypatch):
+    def buckets(distances, **_):
+        return torch.bucketize(distances, torch.arange(-15, 16))
+
+    encoder = transformers.models.mpnet.modeling_mpnet.MPNetEncoder
+    monkeypatch.setattr(encoder, "relative_position_bucket", staticmethod(buckets))
+    save_checkpoint(tmp_path, "mpnet")
+    (file,) = export_model(tmp_path, tmp_path / "m.pte", None, dtype=torch.float32, target="cpu")
+    torch.testing.assert_close(Embedder(file).embed(TEXTS), mean_vectors(tmp_path, TEXTS), **CLOSE)
+    assert explain(file.read_bytes()).outside == []
+
+
 # None of it is like the calibration's text.
 UNSEEN = [
     "Anodizing thickens the oxide layer on aluminium.",
@@ -169,11 +192,19 @@ UNSEEN = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "intfloat/e5-small-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ],
+)
 def test_a_real_model_keeps_its_vectors_in_a_quarter_of_the_size(tmp_path, name):
     (file,) = export_model(name, tmp_path / "model.pte")
     embedder = Embedder(file)
-    cosines = (embedder.embed(UNSEEN) * mean_vectors(name, UNSEEN, embedder.context)).sum(1)
+    expected = mean_vectors(name, UNSEEN, embedder.context)
+    cosines = torch.cosine_similarity(embedder.embed(UNSEEN), expected)
     float_bytes = 4 * transformers.AutoModel.from_pretrained(name).num_parameters()
     data = Path(file).read_bytes()
     arenas = [explain(data, size=size).arena_bytes for size in (1, 2**31 - 1)]

@@ -41,7 +41,7 @@ def export_model(
     config = source.read_config(name)
     partitioner = AnodizePartitioner(target=target)
     job = Job(name, config, quantization, dtype, context, separate_weights, partitioner, progress)
-    if sentence_modules.are_in(name):
+    if sentence_modules.are_in(name) or sentence_modules.is_plain_encoder(config):
         kind, lower = "a sentence embedding model", embedding.lower
     elif config.model_type == "whisper":
         kind, lower = "a speech recognition model", speech.lower

@@ -1,6 +1,7 @@
 """What a sentence-transformers checkpoint does around its transformer, read from its files."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 from anodize.errors import InputError, blaming_input
+
+logger = logging.getLogger("anodize")
 
 
 def _weighted(states: Tensor, weights: Tensor) -> Tensor:
@@ -79,7 +83,21 @@ def are_in(name: str) -> bool:
         return "Pooling" in map(_kind, _read(name, "modules.json"))
 
 
+def is_plain_encoder(config: PreTrainedConfig) -> bool:
+    """Whether the checkpoint is of BERT's kind, with no head or only that of its pretraining."""
+    is_encoder = not (config.is_encoder_decoder or getattr(config, "is_decoder", False))
+    saved_as = (config.architectures or ["Model"])[0]
+    is_bare = (
+        saved_as.endswith(("Model", "ForMaskedLM", "ForPreTraining")) and "Head" not in saved_as
+    )
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and is_encoder and is_bare
+
+
 def read(name: str) -> SentenceModules:
+    if not are_in(name):
+        # As sentence-transformers does.
+        logger.warning("%s names no pooling, so a text's vector is the mean of its tokens'", name)
+        return SentenceModules(Head(["mean"], []), None, False, {}, None)
     with blaming_input(f"cannot read the sentence-transformers files of {name}"):
         modules = _read(name, "modules.json")
         kinds = list(map(_kind, modules))
