@@ -65,6 +65,8 @@ template <class T, int N>
 struct vec;
 template <class Vector>
 struct packed;
+template <class T, int N>
+struct fusable;
 
 template <class T>
 struct shape {
@@ -78,6 +80,8 @@ struct shape<vec<T, N>> {
 };
 template <class Vector>
 struct shape<packed<Vector>> : shape<Vector> {};
+template <class T, int N>
+struct shape<fusable<T, N>> : shape<vec<T, N>> {};
 template <class T>
 using component_of = typename shape<T>::component;
 template <class T>
@@ -103,8 +107,9 @@ template <class Scalar, class T>
 constexpr bool splats = is_arithmetic_v<Scalar> && __is_convertible(Scalar, T) &&
                         !(is_floating_point_v<Scalar> && is_integral_v<T>);
 
-#define __FOR_ARITHMETIC(apply) \
-  apply(+) apply(-) apply(*) apply(/) apply(%) apply(&) apply(|) apply(^) apply(<<) apply(>>)
+#define __FOR_ALL_BUT_PRODUCTS(apply) \
+  apply(+) apply(-) apply(/) apply(%) apply(&) apply(|) apply(^) apply(<<) apply(>>)
+#define __FOR_ARITHMETIC(apply) apply(*) __FOR_ALL_BUT_PRODUCTS(apply)
 #define __FOR_COMPARISONS(apply) \
   apply(==) apply(!=) apply(<) apply(<=) apply(>) apply(>=) apply(&&) apply(||)
 
@@ -198,12 +203,45 @@ struct vec : indexable<T, N, native<stored<T>, N>> {
   __INLINE friend vec<bool, N> operator op(vec a, vec b) {     \
     return vec<bool, N>::__from(a.__native() op b.__native()); \
   }
-  __FOR_ARITHMETIC(__ARITHMETIC)
+  __FOR_ALL_BUT_PRODUCTS(__ARITHMETIC)
+  __INLINE friend auto operator*(vec a, vec b) {
+    const vec rounded = __from(a.__native() * b.__native());
+    if constexpr (is_same_v<T, float> || is_same_v<T, half>) {
+      return fusable<T, N>{rounded, a, b};
+    } else {
+      return rounded;
+    }
+  }
+  __INLINE friend vec operator*=(vec& a, vec b) { return a = a * b; }
   __FOR_COMPARISONS(__COMPARISON)
   __INLINE friend vec operator+(vec a) { return a; }
   __INLINE friend vec operator-(vec a) { return __from(-a.__native()); }
   __INLINE friend vec operator~(vec a) { return __from(~a.__native()); }
   __INLINE friend vec<bool, N> operator!(vec a) { return a == vec(); }
+};
+
+// Apple's compiler fuses a product with a sum in the same expression, which is to say while the
+// product is a temporary. Of two products it takes the first.
+template <class T, int N>
+struct fusable : vec<T, N> {
+  using __Vector = vec<T, N>;
+  __Vector __a, __b;
+
+#define __FUSED(op)                                                       \
+  __INLINE friend __Vector operator op(fusable&& p, __Vector c) {         \
+    return __Vector::__from(p.__a.__whole * p.__b.__whole op c.__whole);  \
+  }                                                                       \
+  __INLINE friend __Vector operator op(__Vector c, fusable&& p) {         \
+    return __Vector::__from(c.__whole op p.__a.__whole * p.__b.__whole);  \
+  }                                                                       \
+  __INLINE friend __Vector operator op(fusable&& p, fusable&& q) {        \
+    return static_cast<fusable&&>(p) op __Vector(q);                      \
+  }                                                                       \
+  __INLINE friend __Vector operator op## = (__Vector & c, fusable && p) { \
+    return c = c op static_cast<fusable&&>(p);                            \
+  }
+  __FUSED(+)
+  __FUSED(-)
 };
 
 template <class T, int N>
@@ -235,6 +273,11 @@ __INLINE auto map(Function function, Vectors... vectors) {
 }
 
 }  // namespace __msl
+
+template <class To, class T, int N>
+__INLINE To as_type(__msl::fusable<T, N> value) {
+  return as_type<To>(__msl::vec<T, N>(value));
+}
 
 namespace metal {
 template <class T, int N>

@@ -46,6 +46,33 @@ def test_threads_know_their_place_in_a_three_dimensional_grid(device):
     np.testing.assert_array_equal(out, np.stack([x // 5, y // 4, index, index // 32], -1))
 
 
+@pytest.mark.parametrize("type", ["float", "float4"])
+def test_a_product_and_a_sum_are_fused_only_inside_one_expression(device, type):
+    """The square of 1 + 2**-12 loses its last term, 2**-24, if it is rounded."""
+    first = "" if type == "float" else ".x"
+    cases = {
+        "v * v - c": 1,
+        "c - v * v": -1,
+        "v * v + -c": 1,
+        "v * x - c": 1,
+        "v * v - c * 1.0f": 1,
+        "d += v * v": 1,
+        "named - c": 0,
+        "deduced - c": 0,
+        "square(v) - c": 0,
+        f"as_type<{type}>(v * v) - c": 0,
+        "max(v * v, c) - c": 0,
+    }
+    stores = "".join(f"out[{n}] = ({case}){first};" for n, case in enumerate(cases))
+    source = f"{type} square({type} v) {{ return v * v; }}" + kernel(
+        f"float x = a[0]; {type} v = x, c = a[1], d = -c, named = v * v; auto deduced = v * v;"
+        + stores
+    )
+    given = np.float32([1 + 2**-12, 1 + 2**-11])
+    out = device.compute(source, given, np.zeros(len(cases), np.float32), threads=1)
+    assert dict(zip(cases, out * 2**24, strict=True)) == cases
+
+
 def test_vectors_construct_swizzle_convert_and_compare(device):
     cases = {
         "v.wzyx": [4, 3, 2, 1],
