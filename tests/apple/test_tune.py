@@ -1,6 +1,7 @@
 """`anodize tune` stores only tiles that are faster and right, and only for the GPU it ran on."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,8 +78,24 @@ def test_a_file_that_was_exported_again_meanwhile_is_kept(thin, monkeypatch):
     assert path.read_bytes() == b"newer"
 
 
+@pytest.mark.parametrize("step", [(tune, "_confirmed"), (Path, "replace")], ids=lambda x: x[1])
+def test_an_interrupt_leaves_the_file_as_it_was_and_nothing_beside_it(thin, monkeypatch, step):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    path, _, _ = thin
+    data = path.read_bytes()
+    with_clock(monkeypatch, lambda tile: 1 / tile["COLUMNS"])
+    monkeypatch.setattr(tune, "neighbours", widen)
+    monkeypatch.setattr(*step, interrupt)
+    result = CliRunner().invoke(cli.app, ["tune", str(path), "--rounds", "1", "--repeat", "1"])
+    assert result.exit_code == 130
+    assert path.read_bytes() == data
+    assert list(path.parent.iterdir()) == [path]
+
+
 @pytest.mark.slow
-def test_a_model_with_a_window_is_also_timed_late_in_a_conversation(tmp_path):
+def test_a_model_with_a_window_is_also_timed_late_in_a_conversation(tmp_path, capfd):
     decoder = Decoder(tiny_model("gemma3_text", max_position_embeddings=300), 300, 4)
     path = tmp_path / "model.pte"
     path.write_bytes(lower(decoder.export(), target="cpu").data)
@@ -86,6 +103,7 @@ def test_a_model_with_a_window_is_also_timed_late_in_a_conversation(tmp_path):
     calls = {(call.inputs[0].numel(), int(call.inputs[1])) for call in found.calls}
     assert calls == {(1, 0), (3, 0), (4, 0), (1, 256)}
     assert all(seconds > 0 for seconds in found.run({}).seconds.values())
+    assert "execute failed" not in capfd.readouterr().err
 
 
 def test_a_file_with_nothing_to_tune_is_refused(tmp_path):

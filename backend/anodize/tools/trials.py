@@ -1,8 +1,10 @@
 """Runs a file with some of its kernels retiled, and times each kernel. `tune.py` drives it."""
 
+import io
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -133,8 +135,16 @@ class Trials:
                 for dispatch in self._running(self._stored.index(payload), values)
             ]
             kernels = (self.payloads[slot.payload].kernels[slot.kernel] for _, slot, _ in running)
-            if numbers not in seen and any(kernel.tiling for kernel in kernels):
-                seen.append(numbers)
+            # Any two sizes past the largest come to the same call.
+            pairs = zip(contents.partitions, numbers, strict=True)
+            work = [
+                values[e]
+                for program, values in pairs
+                for d in program.dispatches
+                for e in (d.guard, *d.threadgroups, *(() if d.parameters is None else d.parameters))
+            ]
+            if work not in seen and any(kernel.tiling for kernel in kernels):
+                seen.append(work)
                 count = len(contents.inputs)
                 inputs = [example_input(contents, numbers, n, position) for n in range(count)]
                 yield Call(method, inputs, running)
@@ -170,7 +180,8 @@ class Trials:
         with native.explained():
             methods = {name: program.load_method(name) for name in {c.method for c in calls}}
         try:
-            with native.explained():
+            # ExecuTorch would print each refusal as an error.
+            with native.explained(), redirect_stderr(io.StringIO()):
                 for call in calls:
                     for _ in range(1 + self._repeats):
                         methods[call.method].execute(call.inputs)

@@ -78,7 +78,7 @@ def tune(
         tiles = {slot: t for slot, search in searches.items() if (t := search.next_tile(device))}
         if not tiles:
             break
-        progress(f"Round {number + 1}: {len(tiles)} kernels")
+        progress(f"Round {number + 1}: {len(tiles)} of {len(searches)} kernels")
         for slot, seconds in _checked_times(trials, original, tiles):
             search = searches[slot]
             if seconds is None:
@@ -172,5 +172,5 @@ def describe(searches: list[Search]) -> Iterator[str]:
         refused = f", {search.refused} failed or changed the answer" if search.refused else ""
         yield f"{search.label}: {verdict} ({len(search.tried)} tried{refused})"
     won = sum(search.best != search.first for search in searches)
-    gpu = native.device_name()
-    yield f"Stored {won} tiles for {gpu}." if won else "No tile was faster. The file is unchanged."
+    gpu, tiles = native.device_name(), "one tile" if won == 1 else f"{won} tiles"
+    yield f"Stored {tiles} for {gpu}." if won else "No tile was faster. The file is unchanged."
