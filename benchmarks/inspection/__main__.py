@@ -6,7 +6,6 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from anodize.kernels.devices import APPLE_ROWS
-from benchmarks.cases import KernelCase
 from benchmarks.inspection import subjects
 from benchmarks.inspection.findings import Finding, allowed_share, inspect, unit
 
@@ -38,14 +37,14 @@ def main() -> list[str]:
         for gpu in options.gpu or APPLE_ROWS:
             for subject in subjects.ours(graph, APPLE_ROWS[gpu]):
                 ours.setdefault(case.name, {}).setdefault(subject, []).append(gpu)
-    works = {case.name: case.work for case in cases if isinstance(case, KernelCase)}
+    works = {case.name: work for case in cases if (work := subjects.work_of(case))}
     theirs = {name: list(subjects.mlx(work)) for name, work in works.items()}
     found = inspect([s for each in (*ours.values(), *theirs.values()) for s in each], _FOLDER)
 
     misses = []
     print(_COLUMNS.format("", "", "Registers", "Spills", "Resident", "Bytes", "Cycles", "Of MLX"))
-    for name, kernels in ours.items():
-        work = works.get(name)
+    for case in cases:
+        name, kernels, work = case.name, ours[case.name], works.get(case.name)
         print(f"{name} (cycles for each {unit(work)})" if work else name)
         peers = {subject: found[subject].cycles(work) for subject in theirs.get(name, ())}
         for subject, gpus in kernels.items():
@@ -54,10 +53,8 @@ def main() -> list[str]:
                 cycles = found[subject].cycles(work)
                 share = cycles / min(peers.values())
                 _show(found[subject], ", ".join(gpus), f"{cycles:.1f}", f"{share:.2f}x")
-                if share > allowed_share(work):
-                    missed.append(
-                        f"it takes {share:.3f} of MLX's cycles, not {allowed_share(work)}"
-                    )
+                if share > (allowed := allowed_share(case)):
+                    missed.append(f"it takes {share:.3f} of MLX's cycles, not {allowed}")
             else:
                 _show(found[subject], ", ".join(gpus))
             misses += [f"{name}, {subject.name} ({', '.join(gpus)}): {miss}" for miss in missed]

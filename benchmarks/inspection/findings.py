@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from anodize import native
+from benchmarks.cases import Case, KernelCase
 from benchmarks.inspection import front_end, mesa
 from benchmarks.inspection.machine_code import MachineCode
 from benchmarks.inspection.subjects import Subject
@@ -59,8 +60,9 @@ def unit(work: Linear | Attention) -> str:
     return "8x8 product" if _is_tiled(work) else "weight" if isinstance(work, Linear) else "key"
 
 
-def allowed_share(work: Linear | Attention) -> float:
-    """Of MLX's cycles."""
+def allowed_share(case: Case) -> float:
+    """Of MLX's cycles. A coded format is held to MLX's plain one of the same width."""
+    work = case.work if isinstance(case, KernelCase) else None
     return FEW_ROWS_SHARE if isinstance(work, Linear) and work.bits == 4 and work.rows <= 4 else 1
 
 

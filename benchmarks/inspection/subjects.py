@@ -97,6 +97,13 @@ def _shortened(model: Model) -> Model:
     return replace(model, layers=2, **{"attending": (1,)} if isinstance(model, Hybrid) else {})
 
 
+def work_of(case: Case) -> Linear | Attention | None:
+    """What MLX's kernels are given, if the case is a single kernel."""
+    if isinstance(case, formats.FormatCase):
+        return Linear(case.depth, case.columns, case.fields[0])
+    return case.work if isinstance(case, KernelCase) else None
+
+
 def graph_of(case: Case, folder: Path) -> Graph:
     return as_exported(partition_of(case, folder).program)
 
