@@ -3,9 +3,10 @@
 // A threadgroup owns `Rows` x `Columns` results. It stages `Depth` of both operands at a time in
 // threadgroup memory as `T`, dequantizing on the way, and may load the next while it multiplies.
 // Its SIMD groups divide the rows `Down` ways, the columns `Across` ways and a stage's depth `Deep`
-// ways, and each keeps its part in fp32 registers. Loading ahead costs registers: with a `Prefetch`
-// of 0 the next stage is loaded only after the multiplying, with 1 the compiler may put those loads
-// off, and with 2 it is kept from that.
+// ways, and each keeps its part in fp32 registers. Loading ahead costs registers. With a `Prefetch`
+// of 1 the compiler may put those loads off, and with 2 it is kept from that. With 0 nothing is
+// loaded ahead, and as little as possible is held, which leaves room for twice the sums; a SIMD
+// group whose rows are all past the end then multiplies nothing.
 //
 // If `Total` is an integer type, the operands are integers of at most 8 bits. fp32 holds a sum of
 // 256 such products exactly, and after that many it is moved into a `Total`.
@@ -25,6 +26,7 @@ struct Matmul {
   static constant constexpr int column_blocks = Columns / Across / 8;
   static constant constexpr int strip = 64 * column_blocks;  // results in 8 rows of a part
   static constant constexpr int turns = (column_blocks + Deep - 1) / Deep;  // to read out a strip
+  static constant constexpr int held_quads = Prefetch == 0 ? 1 : 2;  // of a fragment, at a time
 
   typedef NextStage<Chunk, T, Rows, Columns, Depth, 2, threads> Next;
   typedef typename Next::Stage Stage;
@@ -41,16 +43,21 @@ struct Matmul {
   Next next;
   simdgroup_matrix<float, 8, 8> sums[row_blocks][column_blocks];
 
+  static INLINE Fragment<T> part_of(threadgroup const vec<T, 4>* quads) {
+    return Fragment<T>{{quads[0], quads[held_quads - 1]}};
+  }
+
   INLINE void multiply(threadgroup const Stage& stage, Lane lane, int row, int column,
                        int first) thread {
-    UNROLL for (int k = 0; k < Depth / Deep; k += 32) {
+    UNROLL for (int quad = 0; quad < Depth / Deep / 16; quad += held_quads) {
+      const int position = first + quad / 2 * 32;
       Fragment<T> b[column_blocks];
       UNROLL for (int c = 0; c < column_blocks; ++c) {
-        b[c] = fragment_of(stage.right, lane, column + 8 * c, first + k);
+        b[c] = part_of(quads_of(stage.right, lane, column + 8 * c, position) + quad % 2);
       }
       UNROLL for (int r = 0; r < row_blocks; ++r) {
-        const Fragment<T> a = fragment_of(stage.left, lane, row + 8 * r, first + k);
-        UNROLL for (int i = 0; i < 4; ++i) {
+        const Fragment<T> a = part_of(quads_of(stage.left, lane, row + 8 * r, position) + quad % 2);
+        UNROLL for (int i = 0; i < 2 * held_quads; ++i) {
           UNROLL for (int c = 0; c < column_blocks; ++c) {
             simdgroup_multiply_accumulate(sums[r][c], a.step(i), b[c].step(i), sums[r][c]);
           }
@@ -122,13 +129,16 @@ struct Matmul {
     const int row = part / Across * (8 * row_blocks);
     const int column = part % Across * (8 * column_blocks);
     const int3 corner = int3(group.x * Columns + column, group.y * Rows + row, group.z);
+    const int first = member / 32 * (Depth / Deep);
     const int stages = Next::stages(operands);
     threadgroup Stage& stage = *reinterpret_cast<threadgroup Stage*>(shared.memory);
     threadgroup float* strips = reinterpret_cast<threadgroup float*>(shared.memory);
 
     Matmul tile;
     vec<Total, 2> totals[row_blocks * turns] = {};
-    tile.next.load(operands, group, 0, thread_index);
+    if (Prefetch > 0) {
+      tile.next.load(operands, group, 0, thread_index);
+    }
     const Lane lane = Lane::find(shared.layout[thread_index / 32], thread_index);
     for (int done = 0;;) {
       UNROLL for (int block = 0; block < row_blocks * column_blocks; ++block) {
@@ -136,18 +146,24 @@ struct Matmul {
       }
       const int end = is_exact ? min(done + 256 * Deep / Depth, stages) : stages;
       ROLLED for (; done < end; ++done) {
-        tile.next.put(operands, stage, thread_index);
-        threadgroup_barrier(mem_flags::mem_threadgroup);
-        if (Prefetch > 0) {
-          tile.next.load(operands, group, done + 1, thread_index);
-        }
-        if (Prefetch > 1) {
-          issue_loads<threads>();
-        }
-        tile.multiply(stage, lane, row, column, member / 32 * (Depth / Deep));
         if (Prefetch == 0) {
+          tile.next.pass_through(operands, stage, group, done, thread_index);
+          threadgroup_barrier(mem_flags::mem_threadgroup);
+          if (corner.y < operands.rows()) {
+            tile.multiply(stage, lane, row, column, first);
+          }
+        } else {
+          tile.next.put(operands, stage, thread_index);
+          threadgroup_barrier(mem_flags::mem_threadgroup);
           tile.next.load(operands, group, done + 1, thread_index);
+          if (Prefetch > 1) {
+            issue_loads<threads>();
+          }
+          tile.multiply(stage, lane, row, column, first);
+          threadgroup_barrier(mem_flags::mem_threadgroup);
         }
+      }
+      if (Prefetch == 0) {
         threadgroup_barrier(mem_flags::mem_threadgroup);
       }
       const bool is_last = !is_exact || done == stages;

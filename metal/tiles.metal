@@ -67,16 +67,24 @@ struct alignas(16) Tile {
 };
 
 // A lane's part of 8 lines by 32 of depth, with their corner at (line, position) of what follows
-// the first `skipped_spans`.
+// the first `skipped_spans`. It is two quads, for two steps each.
 template <typename T, int Lines, int Length, int Weave>
-INLINE Fragment<T> fragment_of(threadgroup const Tile<T, Lines, Length, Weave>& tile, Lane lane,
-                               int line, int position, int skipped_spans = 0) {
+INLINE threadgroup const vec<T, 4>* quads_of(threadgroup const Tile<T, Lines, Length, Weave>& tile,
+                                             Lane lane, int line, int position,
+                                             int skipped_spans = 0) {
   typedef Tile<T, Lines, Length, Weave> Staged;
   const int own =
       Weave == 1 ? Staged::start(lane.line, lane.pair) : Staged::start(lane.pair, lane.line);
   const int quad = Staged::start(line / Weave, position / 8 * Weave) +
                    (own + 2 * Staged::span_stride * skipped_spans);
-  return Fragment<T>{{tile.quads[quad], tile.quads[quad + 1]}};
+  return &tile.quads[quad];
+}
+
+template <typename T, int Lines, int Length, int Weave>
+INLINE Fragment<T> fragment_of(threadgroup const Tile<T, Lines, Length, Weave>& tile, Lane lane,
+                               int line, int position, int skipped_spans = 0) {
+  threadgroup const vec<T, 4>* quads = quads_of(tile, lane, line, position, skipped_spans);
+  return Fragment<T>{{quads[0], quads[1]}};
 }
 
 // One thread's share of a tile's next contents, which it loads while the present ones are in use.

@@ -7,12 +7,12 @@ import subprocess
 from anodize import native
 
 
-def run_under(profile, folder, *inputs):
+def run_under(profile, folder, *inputs, gpu=""):
     """Calls `forward` of the folder's model.pte. The outputs go to the folder `profile`."""
-    settings = {"ANODIZE_SIMULATOR_PROFILE": profile, "ANODIZE_SIMULATOR_COUNTS": "on"}
+    settings = {"PROFILE": profile, "COUNTS": "on", "GPU_NAME": gpu}
     return subprocess.run(
         [native.RUNNER, "model.pte", "--outputs", profile, "--call", "forward", *inputs],
-        env=os.environ | settings,
+        env=os.environ | {f"ANODIZE_SIMULATOR_{name}": x for name, x in settings.items()},
         cwd=folder,
         capture_output=True,
         text=True,

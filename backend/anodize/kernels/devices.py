@@ -74,6 +74,7 @@ class Device:
     matmul_tiles: tuple[MatmulTile, ...]  # the first that fills the GPU, or the last
     stage_bytes: int  # of its operands, unless it is the last
     prefetched_bits: int  # wider codes take too many registers to be loaded a stage ahead
+    prefetching_tile: int  # the most results whose sums leave registers for that
     tensor_tile: MatmulTile | None  # on a GPU that has tensor operations
     large_tile: int  # results in a tile that hides its neighbour's loads
     tall_tile_depth: int  # the least depth at which a tile may have more rows than columns
@@ -152,9 +153,14 @@ APPLE = Device(
     thin_rows=16,
     thin_columns=16,
     thin_simd_groups=(4, 4, 4),
-    matmul_tiles=(MatmulTile(32, 64, 32, 2, 2, 1), MatmulTile(32, 32, 64, 2, 2, 1)),
+    matmul_tiles=(
+        MatmulTile(64, 64, 32, 2, 2, 1),
+        MatmulTile(32, 64, 32, 2, 2, 1),
+        MatmulTile(32, 32, 64, 2, 2, 1),
+    ),
     stage_bytes=8 << 10,
     prefetched_bits=4,
+    prefetching_tile=32 * 64,
     tensor_tile=MatmulTile(64, 64, 32, 2, 2, 1),
     large_tile=64 * 64,
     tall_tile_depth=2048,
@@ -211,6 +217,7 @@ NVIDIA = replace(
     ),
     stage_bytes=32 << 10,
     prefetched_bits=8,
+    prefetching_tile=NEVER,
     tensor_tile=None,
     split_threads=256,
     attention_team=8,

@@ -20,6 +20,7 @@ from anodize.kernels.target import Tile
 
 BLOCK = 8  # the side of the matrices that the GPU multiplies
 THIN_TURN = 128  # the depth that a SIMD group of `thin_matmul.metal` takes at a time
+_TILES_THAT_HIDE_WAITS = 4  # on one core, if none loads ahead
 
 
 def matvec_tile(operands: MatmulOperands, one_row: bool, device: Device) -> Tile:
@@ -114,6 +115,11 @@ def matmul_tile(operands: MatmulOperands, device: Device) -> Tile:
     def suits(tile: MatmulTile) -> Index:
         """It is not mostly padding, and it gives the GPU's cores about equal work."""
         has_rows = ix.at_most(tile.rows, 2 * typical(matmul.rows))
+        if tile.rows * tile.columns > device.prefetching_tile:
+            # It halves the dequantizing, and only a core's other tiles hide its waits.
+            is_tall = ix.at_most(2 * tile.rows, typical(matmul.rows))
+            has_company = ix.at_most(_TILES_THAT_HIDE_WAITS * device.cores, count(tile))
+            return all_of(is_packed * matmul.total_type.is_float, is_tall, has_company)
         if tile.rows > tile.columns:  # a tall tile pays only by sharing much dequantization
             is_deep = ix.at_most(device.tall_tile_depth, typical(matmul.depth))
             return all_of(has_rows, is_deep, is_packed, fills_cores_twice(tile))
@@ -124,7 +130,8 @@ def matmul_tile(operands: MatmulOperands, device: Device) -> Tile:
     def prefetch(tile: MatmulTile) -> Index:
         """With two large tiles to a core, each hides the other's wait for its few codes."""
         is_large = int(tile.rows * tile.columns >= device.large_tile)
-        if is_packed and _code_bits(operands) > device.prefetched_bits:
+        is_wide = is_packed and _code_bits(operands) > device.prefetched_bits
+        if is_wide or tile.rows * tile.columns > device.prefetching_tile:
             return 0
         return 2 - all_of(is_packed, is_large, fills_cores_twice(tile))
 

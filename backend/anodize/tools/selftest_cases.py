@@ -261,6 +261,7 @@ def model_sized() -> Iterator[Case]:
     yield low_bit_linear(4, torch.float16, 1, normalizes=True, shape=(2560, 2048))
     yield low_bit_linear(4, torch.float16, 4, normalizes=True, shape=(512, 4096))
     yield low_bit_linear(4, torch.float16, 120, shape=(64, 1024))
+    yield low_bit_linear(4, torch.float16, 130, shape=(64, 2816))
     yield attention(torch.float16, 8, 1100, heads=8)
     yield attention(torch.float16, 20, 40, heads=2, size=128)
     yield attention(torch.float16, 20, 40, heads=2, size=256)
