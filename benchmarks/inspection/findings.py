@@ -19,6 +19,7 @@ from benchmarks.work import Attention, Linear
 MOST_THREADGROUP_BYTES = 16 << 10
 LEAST_RESIDENT = {"anodize_matmul": 640, "anodize_tiled_attention": 512}
 FEW_ROWS_SHARE = 0.6  # of MLX's cycles, at 4 bits and up to 4 rows
+_BATCH = 64  # kernels for each start of Mesa, which takes seconds
 
 
 @dataclass(frozen=True)
@@ -79,39 +80,48 @@ def inspect(subjects: Sequence[Subject], folder: Path) -> dict[Subject, Finding]
     tools += sorted((native.DIRECTORY / "msl").iterdir())
     version = b"".join(path.read_bytes() for path in tools)
 
-    def path_of(subject: Subject) -> Path:
-        identity = repr((subject.kernel, subject.threads)).encode()
-        return kept / f"{hashlib.sha256(version + identity).hexdigest()[:16]}.spv"
+    def named(text: str, suffix: str) -> Path:
+        return kept / f"{hashlib.sha256(version + text.encode()).hexdigest()[:16]}{suffix}"
 
-    def translate(path: Path, subject: Subject) -> None:
-        if path.with_suffix(".json").exists():
-            return
+    def record_of(subject: Subject) -> Path:
+        return named(repr((subject.kernel, subject.threads)), ".json")
+
+    def listing_of(subject: Subject) -> Path:
+        return kept / json.loads(record_of(subject).read_text())["listing"]
+
+    def translate(subject: Subject) -> Path:
+        """An edit to a `.metal` file leaves most kernels' code as it was, and so their listings."""
         code = front_end.optimized(subject.kernel, subject.threads, kept)
+        listing = named(f"{subject.threads}{code}", ".txt")
+        if not _is_listed(listing):
+            mesa.write_spirv(root, code, subject.threads, record_of(subject).with_suffix(".spv"))
+            record_of(subject).with_suffix(".spv").replace(listing.with_suffix(".spv"))
         facts = [front_end.threadgroup_bytes(code), front_end.stack_arrays(code)]
-        mesa.write_spirv(root, code, subject.threads, path)
-        path.with_suffix(".json").write_text(json.dumps(facts))
+        record_of(subject).write_text(json.dumps({"listing": listing.name, "facts": facts}))
+        return listing
 
-    paths = {subject: path_of(subject) for subject in subjects}
-    missing = {path: subject for subject, path in paths.items() if not _is_listed(path)}
-    if missing:
-        print(f"Compiling {len(missing)} kernels", flush=True)
-        front_end.precompile(kept)
-        workers = int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))
-        shares = filter(None, (list(missing)[first::workers] for first in range(workers)))
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(translate, missing, missing.values()))
+    each = {record_of(subject): subject for subject in subjects}.values()
+    missing = [s for s in each if not (record_of(s).exists() and _is_listed(listing_of(s)))]
+    workers = int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))
+    with ThreadPoolExecutor(workers) as pool:
+        for first in range(0, len(missing), _BATCH * workers):
+            print(f"Compiling kernel {first + 1} of {len(missing)}", flush=True)
+            if first == 0:
+                front_end.precompile(kept)
+            listings = set(pool.map(translate, missing[first : first + _BATCH * workers]))
+            paths = [path.with_suffix(".spv") for path in listings if not _is_listed(path)]
+            shares = filter(None, (paths[worker::workers] for worker in range(workers)))
             list(pool.map(lambda share: mesa.build(root, share), shares))
 
-    def read(subject: Subject, path: Path) -> Finding:
-        listing = path.with_suffix(".txt")
-        if not _is_listed(path):
+    def read(subject: Subject) -> Finding:
+        listing = listing_of(subject)
+        if not _is_listed(listing):
             raise RuntimeError(f"Mesa did not compile {subject.name}: see {listing}")
-        facts = json.loads(path.with_suffix(".json").read_text())
+        facts = json.loads(record_of(subject).read_text())["facts"]
         return Finding(subject, MachineCode.read(listing.read_text()), *facts)
 
-    return {subject: read(subject, path) for subject, path in paths.items()}
+    return {subject: read(subject) for subject in subjects}
 
 
-def _is_listed(path: Path) -> bool:
-    listing = path.with_suffix(".txt")
+def _is_listed(listing: Path) -> bool:
     return listing.exists() and listing.read_text().endswith(mesa.LISTING_END)
