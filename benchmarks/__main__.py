@@ -5,6 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import torch
+
 from benchmarks import bundle, catalog, listing, results
 from benchmarks.estimate_tables import Estimates
 from benchmarks.measure import measure
@@ -32,6 +34,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _executor(options: argparse.Namespace) -> str:
+    return options.executor or ("cpu" if options.smoke else "nvidia")
+
+
 def _prepare(options: argparse.Namespace) -> None:
     from benchmarks.prepare import prepare
 
@@ -40,7 +46,7 @@ def _prepare(options: argparse.Namespace) -> None:
         options.bundle,
         options.cache,
         smoke=options.smoke,
-        executor=options.executor or ("cpu" if options.smoke else "nvidia"),
+        executor=_executor(options),
         sweeps=options.sweep,
         profiles=options.profile,
     )
@@ -66,6 +72,11 @@ def main() -> bool:
         _prepare(options)
         return bool(bundle.load(options.bundle, bundle.MANIFEST).failures)
     if command == "all":
+        if bundle.IS_SIMULATED and _executor(options) == "nvidia" and not torch.cuda.is_available():
+            raise SystemExit(
+                "PyTorch finds no NVIDIA GPU. `make bench-smoke` runs without one, and `prepare` "
+                "writes a bundle for a machine that has one."
+            )
         # A kept partition holds only while nothing but the compiler changes.
         options.cache /= "smoke" if options.smoke else ""
         shutil.rmtree(options.cache / "partitions", ignore_errors=True)

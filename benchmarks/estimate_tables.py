@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks import estimate
 from benchmarks.estimate import (
     CHIPS,
     DEFAULT_BITS,
+    DRAFTED_TOKENS,
     EQUAL_QUALITY_BITS,
     LOOKUP,
     MLX_BITS,
@@ -44,6 +46,23 @@ class Estimates:
         header += ["Equal quality"]
         header += [*(f"With lookup, {name}" for name in LOOKUP), "Goal"]
         return table(header, self._rows())
+
+    def estimate_gap(self) -> str:
+        """What would reach the goal, where plain decoding at equal quality does not."""
+        fewer_bits = [tenths / 10 for tenths in range(round(10 * EQUAL_QUALITY_BITS), 0, -1)]
+        more_tokens = [hundredths / 100 for hundredths in range(100, 100 * DRAFTED_TOKENS)]
+
+        def cell(chip: Chip, model: Model, goal: float, like: Model) -> str:
+            wanted = goal * self.constants.mlx(chip, model)
+            speed = partial(self.constants.ours, chip, model, self._dispatches(model, like))
+            if speed(EQUAL_QUALITY_BITS) >= wanted:
+                return "met"
+            bits = next((n for n in fewer_bits if speed(n) >= wanted), math.nan)
+            tokens = (n for n in more_tokens if speed(EQUAL_QUALITY_BITS, n) >= wanted)
+            return f"{number(bits, 1)} bits, or {number(next(tokens, math.nan), 2)} tokens a pass"
+
+        rows = [[row[0].name, *(cell(chip, *row) for chip in CHIPS)] for row in estimate.MODELS]
+        return table(["The goal would take", *(chip.name for chip in CHIPS)], rows)
 
     def estimate_check(self) -> str:
         rows = []

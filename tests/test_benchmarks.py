@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import bundle, estimate, results
+from benchmarks.__main__ import main
 from benchmarks.noise import Stretch
 from benchmarks.report import write_report
 from benchmarks.work import Model
@@ -57,6 +59,14 @@ def test_a_bundle_times_right_answers_and_refuses_wrong_ones(tmp_path):
     assert finished.returncode == 1
     assert [record["work"] for record in records if "failure" in record] == [LINEAR]
     assert "anodize" not in results.by_work(records)[LINEAR]
+
+
+def test_a_machine_with_no_gpu_is_told_so_before_the_slow_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "--bundle", str(tmp_path / "bundle")])
+    with pytest.raises(SystemExit, match="no NVIDIA GPU"):
+        main()
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_estimate_counts_bytes_and_dispatches():
