@@ -69,7 +69,7 @@ def _as_exported(**sizes: int) -> nn.Module:
     from anodize.llm import Quantization
     from anodize.tasks.speech import round_weights
 
-    round_weights(model := _whisper(**sizes), Quantization(), torch.half)
+    round_weights(model := _whisper(**sizes), Quantization(calibrated=False), torch.half)
     return model
 
 
@@ -98,6 +98,15 @@ def _encode(name: str, frames: int, **sizes: int) -> ModuleCase:
         tolerance=MODEL_TOLERANCE,
         copies=1,
     )
+
+
+class _Attention(nn.Module):
+    """A layer's attention alone, since a profile that leaves it out feeds NaNs to what follows."""
+
+    def forward(self, heads: Tensor, lengths: Tensor) -> Tensor:
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
+        mask = torch.arange(key.shape[2], device=key.device) < lengths[:, None, None, None]
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
 
 
 class _Step(nn.Module):
@@ -148,9 +157,16 @@ _TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vo
 
 CASES = [
     *(_embed("minilm-l6", *shape, **MINILM) for shape in [(1, 16), (16, 128)]),
+    ModuleCase(
+        "embed/minilm-l6/16x128/attention",
+        _Attention,
+        lambda: [values(16, 128, 3, 12, 32), torch.full((16,), 128)],
+        _Attention,
+        copies=1,
+    ),
     ModuleCase("transcribe/spectrogram", _spectrogram, lambda: [values(480_240).float()], copies=1),
     _encode("whisper-tiny", 3000),
-    _step("whisper-tiny", 128),
+    *(_step("whisper-tiny", position) for position in (4, 128)),
 ]
 SMOKE_CASES = [
     _embed("tiny", 2, 4, **_TINY, num_attention_heads=1),

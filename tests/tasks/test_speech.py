@@ -12,7 +12,10 @@ from anodize.explain import explain
 from anodize.llm.states import Call, Plan
 from anodize.tasks import InputError, Quantization, Transcriber, audio, export_model
 from anodize.tasks.spectrogram import Spectrogram, normalized
+from anodize.tasks.speech import round_weights
+from anodize.tasks.speech_calibration import Listening
 from anodize.tasks.speech_rules import Rules, _History
+from tests.llm.models import some_tokens, tiny_tokenizer
 from tests.tasks import recordings
 from tests.tasks.recordings import RATE, TIMESTAMPS, generated, save_checkpoint, sound, words_of
 
@@ -73,6 +76,20 @@ def test_a_fine_tuned_model_keeps_its_language_and_task(settings, languages, tas
     vars(config).update(settings)
     rules = Rules(config, TIMESTAMPS.stop)
     assert (rules.is_language.nonzero()[:, 0].tolist(), rules.task) == (languages, task)
+
+
+def test_calibration_rounds_better_than_plain_rounding():
+    frames = recordings.extractor()(sound(1), sampling_rate=RATE, return_tensors="pt")
+    inputs = {**frames, "decoder_input_ids": torch.tensor([[recordings.START, *some_tokens(15)]])}
+
+    def logits(settings):
+        model = recordings.tiny_whisper()
+        workload = Listening(model, tiny_tokenizer(), recordings.extractor(), recordings.START)
+        round_weights(model, settings, torch.float32, workload=workload)
+        return model(**inputs).logits.detach()
+
+    plain, calibrated = (logits(Quantization(6, calibrated=asked)) for asked in (False, True))
+    assert 0 < (calibrated - logits(None)).norm() < (plain - logits(None)).norm()
 
 
 def test_every_method_is_one_partition(file):
@@ -195,8 +212,6 @@ def test_other_bad_input_is_named(anodize_command, folder, file, llama_file, tmp
     }
     for cause, command in refusals.items():
         assert cause in anodize_command(*command).err
-    with pytest.raises(InputError, match="cannot be calibrated on a text"):
-        export_model(folder, tmp_path / "a.pte", Quantization(text="Words"))
     for samples, cause in [([1, 2], "floats, not int64"), ([[0.0]], "one channel"), ([], "empty")]:
         with pytest.raises(InputError, match=cause):
             Transcriber(file).transcribe(samples)
@@ -230,17 +245,43 @@ In the evening their father called the office to say that he would stay for anot
 surprised, because he did the same thing every year. On the last night they ate dinner in the
 garden, and promised to come back in the summer. Thank you very much for listening to this story.
 """
+TALK = """
+Good evening, and welcome to the weekly program about science and daily life. Tonight we will talk
+about water, and how it reaches the houses of a large city. Most of it starts as rain in the hills,
+where it is collected in lakes. From there it flows through long pipes to a building where it is
+cleaned. First the workers remove leaves and sand. Then the water passes slowly through several
+filters, and a machine tests it every minute. The whole process takes less than a day. People often
+ask why the water tastes different from one town to another. The answer is in the rocks under the
+ground. Some of them add minerals, which are good for your health but bad for your washing machine.
+A family of four uses about five hundred liters every day, and most of that goes to the bathroom.
+You can save a lot by taking shorter showers and by fixing anything that drips. Old pipes are
+another problem, because they break in cold weather, and the city has to dig up the street to find
+the hole. Engineers now listen for leaks with special microphones, usually at night when the traffic
+is quiet. Next week we will visit a farm, and find out how milk gets from the cow to the
+supermarket. If you have a question for our guests, please write to us before Friday. That is all
+for today. Good night.
+"""
+
+
+def spoken(path):
+    """Over three minutes, in two voices."""
+    parts = []
+    for voice, text in (("en-us", STORY), ("en-gb+f3", TALK)):
+        speak = ["espeak-ng", "-v", voice, "-s", "140", "-w", path, " ".join(text.split())]
+        subprocess.run(speak, check=True)
+        parts.append(audio.read(path, RATE))
+    soundfile.write(path, np.concatenate(parts), RATE, "FLOAT")
+    return path
 
 
 @pytest.mark.slow
-def test_whisper_tiny_on_two_minutes_of_speech(tmp_path):
-    name, path = "openai/whisper-tiny", tmp_path / "speech.wav"
-    speak = ["espeak-ng", "-v", "en-us", "-s", "140", "-w", path, " ".join(STORY.split())]
-    subprocess.run(speak, check=True)
+@pytest.mark.parametrize("name", ["openai/whisper-tiny", "openai/whisper-base"])
+def test_a_real_model_on_minutes_of_speech(tmp_path, name):
+    path = spoken(tmp_path / "speech.wav")
     (tokens,) = generated(name, audio.read(path, RATE), return_timestamps=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     expected = tokenizer.decode(tokens, skip_special_tokens=True).split()
-    assert len(expected) > 0.9 * len(STORY.split())
+    assert len(expected) > 0.9 * len((STORY + TALK).split())
 
     (default,) = export_model(name, tmp_path / "default.pte", target="cpu")
     transcript = Transcriber(default).transcribe(path)

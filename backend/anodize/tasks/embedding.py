@@ -1,6 +1,5 @@
 """Exports a sentence embedding model as `forward(tokens, lengths) -> a vector for each text`."""
 
-import pydoc_data.topics
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +20,7 @@ from anodize.llm.weights import cast_parameters
 from anodize.tasks import sentence_modules
 from anodize.tasks.encoders import Mixed, measure_scales
 from anodize.tasks.job import UNVERIFIED, Job
+from anodize.tasks.passages import passages
 
 _LONGEST_DEFAULT = 8192
 _MOST_TEXTS = 32  # in one call
@@ -141,24 +141,12 @@ class _Sentences:
     bits_per_weight = 6.5
 
     def passages(self, text: str | None) -> Tensor:
-        """An encoder cannot write its own text. Without the user's, half of the passages come from
-        Python's manual, and half are random tokens, which stand for other subjects and languages.
-        """
-        generator = torch.Generator().manual_seed(0)
         opening, closing = _special_tokens(self.tokenizer)
         shortest, longest = _PASSAGE_LENGTHS
         room = min(longest, self.context - len(opening + closing))
         lengths = shortest * (longest / shortest) ** torch.linspace(0, 1, _PASSAGES)
-        prose = " ".join(pydoc_data.topics.topics.values()) if text is None else text
-        rows = []
-        for index, length in enumerate(lengths.long().clamp(max=room).tolist()):
-            start = len(prose) * index // _PASSAGES
-            piece = prose[start : start + 16 * length]
-            tokens = self.tokenizer.backend_tokenizer.encode(piece, add_special_tokens=False).ids
-            if not tokens or (text is None and index % 2):
-                drawn = torch.randint(self.tokenizer.vocab_size, (length,), generator=generator)
-                tokens = drawn.tolist()
-            rows.append(torch.tensor(opening + tokens[:length] + closing))
+        texts = passages(self.tokenizer, text, lengths.long().clamp(max=room).tolist())
+        rows = [torch.tensor(opening + tokens + closing) for tokens in texts]
         return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
 
     def loss(self, passage: Tensor) -> Tensor:

@@ -28,8 +28,10 @@ from anodize.llm.weights import cast_parameters
 from anodize.tasks.encoders import Mixed
 from anodize.tasks.job import Job
 from anodize.tasks.spectrogram import Spectrogram, normalized
+from anodize.tasks.speech_calibration import Listening
 from anodize.tasks.speech_rules import Rules
 
+# A changed token can move every later window, so a transcript has little room for error.
 _DEFAULT_BITS = 8
 # The longest prompt: the start, a language, the task, and "no timestamps".
 _CHUNK = 4
@@ -115,8 +117,6 @@ class Writer(nn.Module):
 def lower(job: Job) -> EdgeProgramManager:
     if job.context is not None:
         raise InputError(f"{job.name} takes audio of any length, and has no context to choose")
-    if job.quantization and job.quantization.text is not None:
-        raise InputError(f"{job.name} listens to audio, and cannot be calibrated on a text")
     tokenizer = source.load_tokenizer(job.name)
     with blaming_input(f"cannot load the feature extractor of {job.name}"):
         extractor = AutoFeatureExtractor.from_pretrained(job.name, trust_remote_code=False)
@@ -124,7 +124,8 @@ def lower(job: Job) -> EdgeProgramManager:
     model = job.load(AutoModelForSpeechSeq2Seq)
     with explaining(f"{job.name} cannot be exported"):
         rules = Rules(model.generation_config, model.config.vocab_size)
-    round_weights(model, job.quantization, job.dtype, job.progress)
+    workload = Listening(model, tokenizer, extractor, rules.start)
+    round_weights(model, job.quantization, job.dtype, job.progress, workload)
 
     job.progress("Tracing", 0, None)
     context = model.config.max_target_positions
@@ -158,14 +159,15 @@ def round_weights(
     settings: Quantization | None,
     dtype: torch.dtype,
     progress: Progress = silent,
+    workload: Listening | None = None,
 ) -> None:
-    """Plainly, since calibration would need recorded speech."""
     if settings:
-        settings = replace(settings, bits=settings.bits or _DEFAULT_BITS, calibrated=False)
+        settings = replace(settings, bits=settings.bits or _DEFAULT_BITS)
         # The tables of positions are small, and are indexed in a way that would unpack them.
         halves = (model.model.encoder, model.model.decoder)
-        tables = [half._modules.pop("embed_positions") for half in halves]
-        quantize(model, None, settings, dtype=dtype, progress=progress)
-        for half, table in zip(halves, tables, strict=True):
-            half.embed_positions = table
+        for half in halves:
+            vars(half)["embed_positions"] = half._modules.pop("embed_positions")
+        quantize(model, None, settings, dtype=dtype, progress=progress, workload=workload)
+        for half in halves:
+            half.embed_positions = vars(half).pop("embed_positions")
     cast_parameters(model, dtype)
