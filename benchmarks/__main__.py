@@ -14,7 +14,7 @@ from benchmarks.report import write_report
 
 _ROOT = Path(__file__).parent.parent
 _BUILD = _ROOT / "build/benchmarks"
-_COMMANDS = ["all", "list", "prepare", "measure", "host", "show", "report"]
+_COMMANDS = ["all", "list", "prepare", "measure", "host", "commands", "show", "report"]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,11 +58,17 @@ def _measure_host(path: Path) -> None:
     measure_host(results.Results(path))
 
 
+def _measure_commands(path: Path, cache: Path) -> None:
+    from benchmarks.commands import measure_commands
+
+    measure_commands(results.Results(path), cache / "exports")
+
+
 def main() -> bool:
     """Whether anything failed."""
     options = _parser().parse_intermixed_args()
     command = options.command
-    name = "host" if command == "host" else "smoke" if options.smoke else "results"
+    name = command if command in ("host", "commands") else "smoke" if options.smoke else "results"
     files = options.results or [_BUILD / f"{name}.jsonl"]
     is_whole = command == "all" and not (options.smoke or options.patterns or options.no_peers)
     if command == "list":
@@ -87,6 +93,11 @@ def main() -> bool:
         files.append(files[0].with_name("host.jsonl"))
     if is_whole or command == "host":
         _measure_host(files[-1])
+    if is_whole:
+        shutil.rmtree(options.cache / "exports", ignore_errors=True)
+        files.append(files[0].with_name("commands.jsonl"))
+    if is_whole or command == "commands":
+        _measure_commands(files[-1], options.cache)
     records = results.read(files)
     if is_whole or command == "report":
         write_report(results.by_work(records), options.page)

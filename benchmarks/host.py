@@ -34,7 +34,7 @@ from benchmarks.results import Record, Results
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEPTHS = (4, 16)
 
-_COMMAND = [sys.executable, "-c", "from anodize_command import main; raise SystemExit(main())"]
+COMMAND = [sys.executable, "-c", "from anodize_command import main; raise SystemExit(main())"]
 # The calls that ExecuTorch makes to Anodize.
 _OURS = {
     anodize.AnodizePartitioner.transform_for_pre_decomposition.__code__,
@@ -116,7 +116,7 @@ def _seconds_by_depth() -> Record:
 
 def _generate(path: Path, kernels: Path) -> Record:
     def run() -> tuple[str, int]:
-        command = [*_COMMAND, "generate", path, "Tell me a story.", "--max-tokens", "64"]
+        command = [*COMMAND, "generate", path, "Tell me a story.", "--max-tokens", "64"]
         summary = subprocess.run(command, check=True, capture_output=True, text=True).stderr
         return summary, len(list(kernels.iterdir()))
 
@@ -157,7 +157,7 @@ def _commands(path: Path) -> Record:
 
     def seconds(*arguments: object) -> float:
         start = time.monotonic()
-        subprocess.run([*_COMMAND, *arguments], check=True, capture_output=True)
+        subprocess.run([*COMMAND, *arguments], check=True, capture_output=True)
         return time.monotonic() - start
 
     times = {

@@ -7,7 +7,8 @@ _BEST_VARIANTS = 3
 
 def show(records: list[Record]) -> None:
     works = by_work(records)
-    for side, figures in (works.pop("machine", {}) | works.pop("host", {})).items():
+    others = works.pop("machine", {}) | works.pop("host", {}) | works.pop("commands", {})
+    for side, figures in others.items():
         print(side, *(f"{name}={value}" for name, value in list(figures.items())[2:]))
     for work, sides in works.items():
         times = [

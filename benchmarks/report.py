@@ -231,6 +231,14 @@ class _Report:
         ]
         return table(["Interface", "Host time"], rows)
 
+    def commands(self) -> str:
+        rows = []
+        for name, times in self.works.get("commands", {}).items():
+            stages = [times.get(stage, 0) for stage in ("load", "read", "model")]
+            figures = [times["whole"], *stages, times["whole"] - sum(stages)]
+            rows.append([name, times["input"], *(number(each, 2) for each in figures)])
+        return table(["Seconds", "Input", "Whole", "Load", "Read", "Model", "The rest"], rows)
+
     def memory(self) -> str:
         rows = []
         for model in catalog.MODELS:
