@@ -38,7 +38,7 @@ def main() -> list[str]:
             for subject in subjects.ours(graph, APPLE_ROWS[gpu]):
                 ours.setdefault(case.name, {}).setdefault(subject, []).append(gpu)
     works = {case.name: work for case in cases if (work := subjects.work_of(case))}
-    theirs = {name: list(subjects.mlx(work)) for name, work in works.items()}
+    theirs = {case.name: subjects.mlx(case) for case in cases}
     found = inspect([s for each in (*ours.values(), *theirs.values()) for s in each], _FOLDER)
 
     misses = []
@@ -46,7 +46,7 @@ def main() -> list[str]:
     for case in cases:
         name, kernels, work = case.name, ours[case.name], works.get(case.name)
         print(f"{name} (cycles for each {unit(work)})" if work else name)
-        peers = {subject: found[subject].cycles(work) for subject in theirs.get(name, ())}
+        peers = {subject: found[subject].cycles(work) for subject in theirs[name]}
         for subject, gpus in kernels.items():
             missed = list(found[subject].misses())
             if work and "(merge)" not in subject.name:

@@ -62,7 +62,7 @@ def unit(work: Linear | Attention) -> str:
 
 
 def allowed_share(case: Case) -> float:
-    """Of MLX's cycles. A coded format is held to MLX's plain one of the same width."""
+    """Of MLX's cycles."""
     work = case.work if isinstance(case, KernelCase) else None
     return FEW_ROWS_SHARE if isinstance(work, Linear) and work.bits == 4 and work.rows <= 4 else 1
 

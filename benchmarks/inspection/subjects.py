@@ -98,7 +98,7 @@ def _shortened(model: Model) -> Model:
 
 
 def work_of(case: Case) -> Linear | Attention | None:
-    """What MLX's kernels are given, if the case is a single kernel."""
+    """That of a case which is a single kernel."""
     if isinstance(case, formats.FormatCase):
         return Linear(case.depth, case.columns, case.fields[0])
     return case.work if isinstance(case, KernelCase) else None
@@ -132,7 +132,22 @@ def subject_of(launch: Launch) -> Subject:
     return subject
 
 
-def mlx(work: Linear | Attention) -> Iterator[Subject]:
+def mlx(case: Case) -> list[Subject]:
+    """For a weight format, its kernel for the narrowest format of its own with the same levels."""
+    if (work := work_of(case)) is None:
+        return []
+    if isinstance(case, formats.FormatCase):
+        bits, group, *_, levels = case.fields
+        if levels in ("fp4", "e4m3"):
+            template = f"fp_qmv_fast<half, {group}, {bits}, false, false>"
+            kernel = launches.instantiated(_mlx_sources()["floats"], template)
+            return [Subject("fp_qmv_fast", kernel, (32, 2, 1), 4 * 64 // bits)]
+        if levels == "iq4":  # they are 16 of the values of a byte
+            work = replace(work, bits=8)
+    return list(_mlx_candidates(work))
+
+
+def _mlx_candidates(work: Linear | Attention) -> Iterator[Subject]:
     """The first kernel of each way to do the work. A second only merges."""
     nowhere = launches.Operands([], Address(0), Address(0), [])
     seen = set()

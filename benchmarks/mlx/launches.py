@@ -36,7 +36,7 @@ def candidates(work: Part, sources: Mapping[str, str], at: Operands) -> Candidat
     return _tiled_attention(work, sources["attention"], at)
 
 
-def _kernel(source: str, template: str, constants: Mapping[int, int] | None = None) -> Kernel:
+def instantiated(source: str, template: str, constants: Mapping[int, int] | None = None) -> Kernel:
     instance = f'template [[host_name("mlx")]] [[kernel]] decltype({template}) {template};'
     return Kernel(f"{source}\n{instance}\n", "mlx", tuple((constants or {}).items()), True)
 
@@ -51,7 +51,7 @@ def _linear(work: Linear, source: str, at: Operands) -> Candidates:
         return
 
     def candidate(name: str, options: str, grid: tuple, threads: tuple, takes_rows: bool) -> tuple:
-        kernel = _kernel(source, f"affine_{name}<half, {GROUP}, {work.bits}, {options}>")
+        kernel = instantiated(source, f"affine_{name}<half, {GROUP}, {work.bits}, {options}>")
         sizes = _packed("iii", depth, columns, rows)[: 2 + takes_rows]
         arguments = [*at.weights, at.input, at.output, *sizes, *_UNUSED_STRIDES]
         return f"{name}<{options}>", [Launch(kernel, arguments, grid, threads)]
@@ -82,14 +82,14 @@ def _experts(work: Experts, source: str, at: Operands) -> Candidates:
         stack = _packed("iiqqq", 1, work.experts, *strides)
         arguments = [*at.weights, at.input, *indices, at.output, *_packed("ii", depth, columns)]
         arguments += [*inputs, *stack, *_packed("iiqq", 1, rows, 1, 1)]
-        kernel = _kernel(source, f"affine_gather_qmv_fast<half, {GROUP}, 4>")
+        kernel = instantiated(source, f"affine_gather_qmv_fast<half, {GROUP}, 4>")
         yield "gather_qmv_fast", [Launch(kernel, arguments, (1, columns // 8, rows), (32, 2, 1))]
         return
     starts = [bisect_left(choices, expert) for expert in range(work.experts)]
     arguments = [at.input, *at.weights, struct.pack(f"<{len(starts)}i", *starts), at.output]
     arguments += _packed("iiii", rows, columns, depth, work.experts)
     template = f"affine_gather_qmm_rhs<half, {GROUP}, 4, false, true>"
-    kernel = _kernel(source, template, dict.fromkeys((200, 201, 202), True))
+    kernel = instantiated(source, template, dict.fromkeys((200, 201, 202), True))
     grid = (columns // 32, rows // 16 + work.experts, 1)
     yield "gather_qmm_rhs", [Launch(kernel, arguments, grid, (32, 2, 1))]
 
@@ -101,7 +101,7 @@ def _delta_rule(work: DeltaRule, source: str, at: Operands) -> Candidates:
     kernels = {"seq": (", 1", 1, 4), "packed": ("", 8, 2), "fused_chunk": (", 8", 8, 4)}
     for name, (options, rows, simd_groups) in kernels.items():
         if name != "fused_chunk" or work.tokens > 1:
-            kernel = _kernel(source, f"gated_delta_{name}<{sizes}{options}>")
+            kernel = instantiated(source, f"gated_delta_{name}<{sizes}{options}>")
             grid = (1, work.size // rows // simd_groups, work.heads)
             yield name, [Launch(kernel, arguments, grid, (32, simd_groups, 1))]
 
@@ -112,13 +112,13 @@ def _vector_attention(work: Attention, source: str, at: Operands) -> Candidates:
     each_head = (work.heads, 1, 1), (1024, 1, 1)
     if work.keys < _ONE_PASS_KEYS:
         arguments = [at.input, *at.weights, at.output, *_packed("i", sharing), *layout]
-        kernel = _kernel(source, f"sdpa_vector<half, {size}>")
+        kernel = instantiated(source, f"sdpa_vector<half, {size}>")
         yield "sdpa_vector", [Launch(kernel, arguments, *each_head)]
     if work.keys < 1024:
         return
-    merge = _kernel(source, f"sdpa_vector_2pass_2<half, {size}>")
+    merge = instantiated(source, f"sdpa_vector_2pass_2<half, {size}>")
     for blocks in (32, 64, 128, 256):
-        split = _kernel(source, f"sdpa_vector_2pass_1<half, {size}>", {26: blocks})
+        split = instantiated(source, f"sdpa_vector_2pass_1<half, {size}>", {26: blocks})
         grid = (work.key_heads, 1, blocks), (32, sharing, 1)
         launches = [
             Launch(split, [at.input, *at.weights, *at.scratch, bytes(4), *layout], *grid),
@@ -144,5 +144,5 @@ def _tiled_attention(work: Attention, source: str, at: Operands) -> Candidates:
     template = f"attention<half, {height}, {width}, {size}, {size}, 4, 1, half>"
     aligned_and_causal = {200: True, 201: True, 301: True}
     arguments = [at.input, *at.weights, at.output, parameters]
-    kernel = _kernel(source, template, aligned_and_causal)
+    kernel = instantiated(source, template, aligned_and_causal)
     yield "steel_attention", [Launch(kernel, arguments, (tiles[0], work.heads, 1), (32, 4, 1))]

@@ -13,6 +13,7 @@ _INCLUDE = re.compile(rf'^#include "{_KERNELS}(.+)"$', re.MULTILINE)
 _ROW_TILES = re.compile(r"template <int BM>\s+METAL_FUNC bool schedule_row_tile.*?\n}\n", re.DOTALL)
 _FAMILIES = {
     "quantized": ["steel/gemm/gemm.h", "quantized_utils.h", "quantized.h"],
+    "floats": ["steel/gemm/gemm.h", "quantized_utils.h", "fp_quantized.h"],
     "vector": ["sdpa_vector.h"],
     "attention": ["steel/attn/kernels/steel_attention.h"],
     "delta": ["gated_delta_update.h"],
@@ -40,6 +41,8 @@ _PRELUDE = """
 #include <metal_stdlib>
 using namespace metal;
 #define MLX_MTL_PRAGMA_UNROLL _Pragma("clang loop unroll(full)")
+typedef half float16_t;
+typedef bfloat bfloat16_t;
 struct complex64_t {
   float real, imag;
   complex64_t(float real = 0, float imag = 0);
@@ -101,6 +104,10 @@ _HINTS = {
         r"xv\[v\] \+ k0": r"aligned<sub * sizeof(T)>(\g<0>)",
         r"src(?= \+ i \* bytes_per_pack)": "aligned<n_reads * bytes_per_pack>(src)",
         r"dst(?= \+ i \* pack_factor)": "aligned<n_reads * pack_factor * sizeof(T)>(dst)",
+    },
+    "fp_quantized.h": {
+        r"(?<=<T, U, values_per_thread>\()x": "aligned<values_per_thread * sizeof(T)>(x)",
+        r"(?=U accum = 0;)": "w = aligned<values_per_thread * bits / 8>(w); ",
     },
     "steel/gemm/loader.h": {r"alignas\(alignment \* sizeof\(T\)\)": "alignas(16)"},
     "steel/attn/loader.h": {
