@@ -26,23 +26,24 @@ struct SmallFloats {
   }
 };
 
-// GGUF's IQ4 levels are the integers nearest to a quartic. Its last step lands between 1024 and
-// 2048, where a half holds only integers, and leaves the level plus 128 in the low byte.
+// GGUF's IQ4 levels are the integers nearest to a quartic, here `u * (u + a*x) + d` with
+// `u = x*x + c`, where x is linear in the code. The last step lands between 1024 and 2048, where a
+// half holds only integers. The constants allow for each step's rounding, so every level is exact.
 struct Iq4Levels {
   static constant constexpr int bits = 4;
-  static constant constexpr int bias = 128;
-  static constant constexpr int factor = 1 << 24;
+  static constant constexpr int bias = 1152;
+  static constant constexpr int factor = 1;
 
   static INLINE half2 pair(uint halves, int i) {
-    // As in `LowBitChunk`, one mask makes a code the mantissa of a power of two.
+    // As in `LowBitChunk`, one mask makes a code the mantissa of a power of two: 1024 or 64.
+    const bool is_low = i % 2 == 0;
     const uint windows = halves >> (i / 2 * 8) | 0x7c007c00u;
-    const uint mask = (i % 2 == 0 ? 0x640fu : 0x54f0u) * 0x10001u;
-    const half2 x = as_type<half2>(windows & mask) - both(i % 2 == 0 ? 1032.0f : 72.0f);
-    half2 sum = fma(both(0.001042f), x, both(0.08203f));
-    sum = fma(sum, x, both(0.01785f));
-    sum = fma(sum, x, both(11.43f));
-    sum = fma(sum, x, both(1024.0f + 128.0f + 1.0f));
-    return as_type<half2>(as_type<uint>(sum) & 0x00ff00ffu);
+    const half2 code = as_type<half2>(windows & (is_low ? 0x640f640fu : 0x54f054f0u));
+    const half2 x = is_low ? fma(code, both(0.1968994f), both(-203.5f))
+                           : fma(code, both(0.1945801f), both(-14.296875f));
+    const half2 u = fma(x, x, both(is_low ? 5.0078125f : 4.953125f));
+    const half2 v = fma(x, both(is_low ? 12.1171875f : 12.3828125f), u);
+    return fma(u, v, both(float(bias) - 6.0f));
   }
 
   static INLINE half2 both(float number) { return half2(half(number)); }
