@@ -10,10 +10,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from anodize.llm import Decoder, Quantization, quantize, source
+from anodize import preprocess
+from anodize.llm import Decoder, Quantization, export_model, quantize, source
 from anodize.llm.evaluation import perplexity
 from anodize.llm.memory import release_pages
 from tests.llm.models import TEXT, save, some_tokens, tiny_model, tiny_tokenizer
+from tests.llm.test_imports import FORMATS, write_layers
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
 
@@ -42,6 +44,27 @@ def test_a_released_weight_keeps_its_values_even_if_they_are_not_the_files(chang
     expected = weight.clone()
     release_pages(weight)
     assert torch.equal(weight, expected)
+
+
+@on_linux
+def test_imported_codes_are_resident_only_once_while_the_file_is_written(tmp_path, monkeypatch):
+    model = tiny_model(num_hidden_layers=1, hidden_size=512, intermediate_size=2048)
+    folder = write_layers(model, tmp_path / "gptq", *FORMATS["gptq"])
+    (output := tmp_path / "output").mkdir()
+    packed, resident, pack = [], [], preprocess.pack_weights
+
+    def watched(buffers):
+        places = pack(buffers)
+        mapped = re.findall(rf"^(\w+)-(\w+) .*{output}", Path("/proc/self/maps").read_text(), re.M)
+        packed.append(sum(int(end, 16) - int(start, 16) for start, end in mapped))
+        resident.append(resident_bytes(str(output)))
+        return places
+
+    monkeypatch.setattr(preprocess, "pack_weights", watched)
+    (file,) = export_model(folder, output / "m.pte", chunk=1)
+    assert packed[0] > 3 * 512 * 2048 / 2
+    assert resident[0] < 0.3 * packed[0]
+    assert list(output.iterdir()) == [file]
 
 
 def test_quantizing_frees_the_float_weights():

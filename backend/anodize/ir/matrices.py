@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from anodize.heap import release_array
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir.dtypes import DType
@@ -75,7 +76,10 @@ class RowsBuffer(Buffer):
     def data(self) -> np.ndarray:  # type: ignore[override]
         arrays = [source.data for source in self.sources if source.data is not None]
         joined = np.concatenate(arrays, axis=-2) if len(arrays) > 1 else arrays[0]
-        return joined.take(self.order, axis=-2)
+        taken = joined.take(self.order, axis=-2)
+        for array in arrays:
+            release_array(array)
+        return taken
 
 
 class _TakenRows(Constant):

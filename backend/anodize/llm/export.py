@@ -17,12 +17,13 @@ from anodize.llm.checks import check_model
 from anodize.llm.decoder import Decoder
 from anodize.llm.files import WEIGHTS_TAG, destinations, protect, protect_source, write_program
 from anodize.llm.image_tokens import NO_IMAGES, ImageEncoder
-from anodize.llm.memory import collect_garbage
+from anodize.llm.memory import collect_garbage, keep_on_disk
 from anodize.llm.progress import Progress, silent
 from anodize.llm.quantization import Quantization, quantize
 from anodize.llm.tables import split_large_tables
 from anodize.llm.weights import cast_parameters, use_plain_linear
 from anodize.partitioner import AnodizePartitioner
+from anodize.replacing import writing
 
 _DEFAULT_CONTEXT = 2048
 DEFAULT_CHUNK = 256
@@ -92,6 +93,8 @@ def export_model(
         encoder_bytes, more_config = images.quantize(), {**images.tokenizer_config}
     if is_imported:
         importing.pack(model, dtype)
+        with writing(files[0]):
+            keep_on_disk(loaded.packed_weights(model), files[0].resolve().parent)
         quantization = None
     hub_name = None if origin is None or Path(origin).exists() else origin
     about = description.Description.of(

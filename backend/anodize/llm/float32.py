@@ -30,6 +30,7 @@ class Float32Math(TorchFunctionMode):
     def __init__(self, keep_bfloat16: bool = False) -> None:
         super().__init__()
         self.keep_bfloat16 = keep_bfloat16
+        self._widener = _Widener()
 
     def __torch_function__(
         self,
@@ -58,14 +59,14 @@ class Float32Math(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = _WideProduct.apply(self._activation(input), weight.detach())
+        output = _WideProduct.apply(self._activation(input), weight.detach(), self._widener)
         return output if bias is None else output + bias
 
     def expert_linear(self, x: Tensor, weight: Tensor, *others: Any) -> Tensor:
         return by_expert(partial(self.expert_product, weight), x, weight, *others)
 
     def expert_product(self, stack: Tensor, expert: int, rows: Tensor, tokens: Tensor) -> Tensor:
-        return _WideProduct.apply(self._activation(rows), stack.detach()[expert])
+        return _WideProduct.apply(self._activation(rows), stack.detach()[expert], self._widener)
 
     def embedding(self, indices: Tensor, weight: Tensor) -> Tensor:
         output = functional.embedding(indices, weight.detach())
@@ -92,25 +93,41 @@ class Unrounded(TorchFunctionMode):
         return result
 
 
+class _Widener:
+    """Widens slices into one buffer. Fresh ones would leave the heap in pieces, all resident."""
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, dtype=torch.float32, device="cpu")
+
+    def __call__(self, rows: Tensor, like: Tensor) -> Tensor:
+        """The result lasts until the next call."""
+        is_widened = like.is_cpu and like.dtype is torch.float32 and rows.dtype is not like.dtype
+        if not is_widened or type(rows) is not Tensor:
+            return rows.to(like)
+        if len(self._buffer) < rows.numel():
+            self._buffer = like.new_empty(rows.numel())
+        return self._buffer[: rows.numel()].view(rows.shape).copy_(rows)
+
+
 class _WideProduct(torch.autograd.Function):
     """`input @ weight.T`. Autograd's own would keep each widened slice for the backward pass."""
 
     @staticmethod
-    def forward(context: Any, input: Tensor, weight: Tensor) -> Tensor:
-        context.weight = weight
+    def forward(context: Any, input: Tensor, weight: Tensor, widen: _Widener) -> Tensor:
+        context.weight, context.widen = weight, widen
         flat = _operand(input.flatten(0, -2))
         output = input.new_empty(*input.shape[:-1], len(weight))
         for part, rows in row_slices(weight):
-            output.flatten(0, -2)[:, part] = flat @ rows.to(flat).T
+            output.flatten(0, -2)[:, part] = flat @ widen(rows, flat).T
         return output
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         gradient = _operand(*gradients)
         total = torch.zeros(*gradient.shape[:-1], context.weight.shape[1], device=gradient.device)
         for part, rows in row_slices(context.weight):
-            total += gradient[..., part] @ rows.to(gradient)
-        return total, None
+            total += gradient[..., part] @ context.widen(rows, gradient)
+        return total, None, None
 
 
 def _is_transposed_weight(matrix: Tensor) -> bool:

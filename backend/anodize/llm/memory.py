@@ -1,24 +1,19 @@
 """Gives memory back to Linux, so that an export holds only what it is working on."""
 
-import contextlib
-import ctypes
 import gc
 import mmap
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from anodize.heap import trim_heap
+from anodize.heap import release_range, trim_heap
 
 _ELEMENTS_AT_ONCE = 1 << 20
 # A GPU is kept busy only by much more.
 _ELEMENTS_AT_ONCE_ON_A_GPU = 1 << 25
-_C_LIBRARY = ctypes.CDLL(None)
-# The flags of a page's entry in /proc/self/pagemap.
-_PRESENT = 1 << 63
-_SWAPPED = 1 << 62
-_IN_A_FILE = 1 << 61
 
 
 def row_slices(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -36,22 +31,36 @@ def release_pages(weight: Tensor) -> None:
     """Unmaps a weight that is read straight from a checkpoint. Its next use maps it again.
 
     A checkpoint is one mapped file, so without this all of it stays resident until its last
-    tensor is freed. A weight that was converted or changed exists nowhere else, and is left alone.
+    tensor is freed.
     """
-    steps = zip(weight.shape, weight.stride(), strict=True)
-    length = (1 + sum((size - 1) * stride for size, stride in steps)) * weight.itemsize
-    first = -(-weight.data_ptr() // mmap.PAGESIZE)
-    count = (weight.data_ptr() + length) // mmap.PAGESIZE - first
     # An imported matrix has no floats, and so no address.
-    if count <= 0 or not weight.is_cpu or not weight.data_ptr():
-        return
-    # Only Linux has this file. macOS does not count a file's pages against a process.
-    with contextlib.suppress(OSError):
-        pages = np.fromfile("/proc/self/pagemap", np.uint64, count, offset=8 * first)
-        is_private = (pages & (_PRESENT | _SWAPPED) != 0) & (pages & _IN_A_FILE == 0)
-        if len(pages) == count and (pages & _IN_A_FILE).any() and not is_private.any():
-            start = ctypes.c_void_p(first * mmap.PAGESIZE)
-            _C_LIBRARY.madvise(start, ctypes.c_size_t(count * mmap.PAGESIZE), mmap.MADV_DONTNEED)
+    if weight.is_cpu and (start := weight.data_ptr()):
+        steps = zip(weight.shape, weight.stride(), strict=True)
+        last = sum((size - 1) * stride for size, stride in steps)
+        release_range(start, start + (last + 1) * weight.itemsize)
+
+
+def keep_on_disk(modules: Sequence[nn.Module], folder: Path) -> None:
+    """Maps the modules' buffers from a nameless file in `folder`, so that they can be released."""
+    places = [(module, name) for module in modules for name, _ in module.named_buffers()]
+    lengths = [module.get_buffer(name).nbytes for module, name in places]
+    with tempfile.TemporaryFile(dir=folder) as file:
+        # One mapping for all, since each holds a descriptor.
+        mapped = mmap.mmap(
+            file.fileno(), file.truncate(sum(lengths) + (len(lengths) + 1) * mmap.PAGESIZE)
+        )
+        for module, name in places:
+            buffer, start = module.get_buffer(name), file.tell()
+            # Through the file, since a full disk would end a write to the mapping with a signal.
+            file.write(buffer.flatten().view(torch.uint8).numpy().data)
+            file.write(bytes(-file.tell() % mmap.PAGESIZE))
+            file.flush()
+            release_pages(buffer)
+            stored = torch.frombuffer(
+                mapped, dtype=buffer.dtype, count=buffer.numel(), offset=start
+            )
+            setattr(module, name, stored.view(buffer.shape))
+    collect_garbage()
 
 
 def collect_garbage() -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from anodize.heap import trim_heap
+from anodize.heap import release_array, trim_heap
 from anodize.ir.values import Buffer
 from anodize.payload.container import checksum
 from anodize.schedule.arena import aligned
@@ -46,6 +46,7 @@ def pack_weights(used_by: Mapping[str, Iterable[Buffer]]) -> dict[Buffer, tuple[
             assert buffer.data is not None
             data = np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8)
             tensor = tensors.setdefault(xxhash.xxh3_128_digest(data.data), _Tensor(data))
+            release_array(data)
             tensor.buffers.append(buffer)
             tensor.users.add(method)
 
@@ -80,6 +81,7 @@ def _pack_blob(tensors: list[_Tensor], file: str | None) -> dict[Buffer, tuple[B
     data = b"".join([*pieces, bytes(-length % PAGE)])
     # A merged matrix exists only to be packed, and can now be freed.
     for tensor in tensors:
+        release_array(tensor.data)
         tensor.data = np.frombuffer(data, np.uint8, len(tensor.data), offsets[tensor.buffers[0]])
         for buffer in tensor.buffers:
             assert buffer.data is not None

@@ -12,6 +12,7 @@ from anodize.errors import InputError
 from anodize.llm.checkpoints import layouts, torchao_tensors
 from anodize.llm.checkpoints.checkpoint import Tensors
 from anodize.llm.checkpoints.safetensors_folder import FolderCheckpoint
+from anodize.llm.memory import release_pages
 
 _METHODS = (
     "auto-round",
@@ -59,8 +60,11 @@ class QuantizedCheckpoint(FolderCheckpoint):
             if key not in stored or not (found := self._layout(key, stored)):
                 continue
             stem, name, layout = found
+            codes = stored[key]
             with self.reading(key):
                 matrix = layout(layouts.Layer(stem, stored, self.expanded), self.scheme)
+            if type(codes) is Tensor:
+                release_pages(codes)
             layer = name.removesuffix(".weight")
             is_conv1d = {layer, f"{skeleton.base_model_prefix}.{layer}"} & transposed
             stored[name] = matrix.T if is_conv1d else matrix
