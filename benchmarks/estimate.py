@@ -15,7 +15,7 @@ POSITION = catalog.POSITIONS[0]
 MLX_BITS = 4.5  # for a weight: its default is 4-bit codes, with two 16-bit numbers for each 64
 # With these, SmolLM2's perplexity is no worse than under MLX's default: see docs/quantization.md.
 EQUAL_QUALITY_BITS = 3.6
-DEFAULT_BITS = 4.7  # of its export with no options, which is much closer to float32
+DEFAULT_BITS = 4.5  # of its export with no options, which is much closer to float32
 SAMPLER_DISPATCHES = 2
 WAIT_SECONDS = 0.5e-3  # reports are of 0.2 to 1 ms
 # Of a SIMD group, for each weight at 4 bits, from `make inspect`. Each core runs four at once.

@@ -12,10 +12,13 @@ from benchmarks.references import DEVICE
 
 _IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 _FP4 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_E1M2 = [sign * size for sign in (1, -1) for size in (2, 2.5, 3, 3.5, 4, 5, 6, 7)]
 _WHOLE_ROW = -1
 # The fields of `anodize.ir.coded.Coded`.
 FORMATS = {
     "plain": (4, 64, False, "float", 0, "even"),
+    "nibbles-16": (4, 16, True, "e1m2", _WHOLE_ROW, "even"),
+    "nibbles-32": (4, 32, True, "e1m2", _WHOLE_ROW, "even"),
     "bytes": (4, 32, True, "bytes", _WHOLE_ROW, "even"),
     "zero-points": (4, 128, False, "zero points", 0, "even"),
     "q2_k": (2, 16, False, "nibbles", 256, "even"),
@@ -28,7 +31,13 @@ FORMATS = {
     "mxfp8": (8, 32, True, "e8m0", 0, "e4m3"),
 }
 SHAPES = [(1024, 3072), (4096, 14336)]
-_NOISE = {"bytes": "signed bytes", "nibbles": "codes", "e8m0": "exponents", "e4m3": "small floats"}
+_NOISE = {
+    "bytes": "signed bytes",
+    "nibbles": "codes",
+    "e1m2": "codes",
+    "e8m0": "exponents",
+    "e4m3": "small floats",
+}
 
 
 @dataclass(frozen=True)
@@ -60,9 +69,10 @@ class FormatCase:
     def weights(self) -> dict[str, Stretch]:
         bits, group, is_symmetric, scales, block, levels = self.fields
         sides, groups = 1 if is_symmetric else 2, self.depth // group
+        stored = {"bytes": groups * sides, "e1m2": groups // 2}.get(scales, groups)
         parts = {
             "codes": ("small floats" if levels == "e4m3" else "codes", self.depth * bits // 8),
-            "scales": (_NOISE.get(scales, "scales"), groups * (sides if scales == "bytes" else 1)),
+            "scales": (_NOISE.get(scales, "scales"), stored),
         }
         if self.format == "plain":
             parts["offsets"] = ("scales", groups)
@@ -105,6 +115,9 @@ class FormatCase:
             return spread(stored) * (values - spread(third))
         if self.format == "plain":
             return spread(stored) * values + spread(third)
+        if scales == "e1m2":
+            nibbles = torch.stack([stored & 15, stored >> 4], dim=2).flatten(1)
+            stored = torch.tensor(_E1M2).to(DEVICE)[nibbles.int()]
         if scales in ("e8m0", "e4m3"):
             is_power = scales == "e8m0"
             stored = 2 ** (stored.float() - 127) if is_power else stored.view(torch.float8_e4m3fn)
@@ -130,7 +143,7 @@ class Product(nn.Module):
             LowBit(*plain) if is_plain else Coded(*plain, Scales(scales), block, Levels(levels))
         )
         parts = (window.hollow() for window in case.weights().values())
-        self.weight = PackedWeight(format, *parts, dtype=torch.float16)
+        self.weight = PackedWeight(format, *parts, columns=case.depth, dtype=torch.float16)
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.weight())

@@ -34,7 +34,9 @@ class _Matrix(FormatCase):
     def weights(self) -> dict[str, Stretch]:
         """With factors that make its weights as large as a trained model's."""
         parts = super().weights()
-        return parts | {"factors": Stretch(f"{self.fields[0]}-bit factors", parts["factors"].shape)}
+        bits, _, _, scales, *_ = self.fields
+        kind = f"{bits}-bit factors" + (" of nibbles" if scales == "e1m2" else "")
+        return parts | {"factors": Stretch(kind, parts["factors"].shape)}
 
 
 @cache

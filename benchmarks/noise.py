@@ -25,6 +25,7 @@ DTYPES = {
     "decays": torch.float32,
     "strengths": torch.float32,
     **{f"{bits}-bit factors": torch.float16 for bits in range(1, 9)},
+    **{f"{bits}-bit factors of nibbles": torch.float16 for bits in range(1, 9)},
 }
 # With these scales and offsets a 4-bit weight is about 0.02, as in a trained model.
 _BOUNDS = {
@@ -39,6 +40,7 @@ _BOUNDS = {
     "strengths": (0, 1 / 256),  # the delta rule is then stable on keys that are 128 "values"
     # Of "signed bytes" as scales.
     **{f"{bits}-bit factors": (0, 2.0 ** -(bits + 9)) for bits in range(1, 9)},
+    **{f"{bits}-bit factors of nibbles": (0, 2.0 ** -(bits + 5)) for bits in range(1, 9)},
 }
 
 

@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.extension.llm.export import gguf as executorch_gguf  # noqa: F401
 from executorch.extension.llm.export import int4, mx, nvfp4  # noqa: F401
+from gguf.quants import IQ4_NL
 from torch.export import Dim
+from torch.utils._pytree import tree_leaves
 
-from anodize import AnodizePartitioner, ggml
+from anodize import AnodizePartitioner, bitstream, ggml
 from anodize.ir.coded import Coded, Levels, Scales
 from anodize.llm.weights import PackedWeight
 from anodize.ops.decode import decode
@@ -98,6 +100,41 @@ def test_zero_points_are_exact_and_a_last_group_may_be_partial():
     x = torch.randn(1, 80)
     loaded = delegate(Function(linear, codes=codes, scales=scales, zeros=zeros), x)
     assert_matches(loaded(x), x.double() @ (spread[0] * (codes - spread[1])).T)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "dtype"),
+    [(4, 16, torch.float16), pytest.param(5, 32, torch.float32, marks=pytest.mark.slow)],
+)
+def test_every_kernel_reads_scales_that_are_nibbles(bits, group, dtype):
+    columns = 160  # of groups of 32, the last has a byte to itself
+    codes, nibbles = torch.randint(2**bits, (ROWS, columns)), torch.randint(16, (ROWS, 10))
+    factors = (torch.rand(ROWS, 1) / 256).to(dtype)
+    sizes = (-1) ** (nibbles >> 3) * 2 ** (nibbles >> 2 & 1) * (2 + (nibbles & 3) / 2)
+    scales = (sizes.double() * factors).repeat_interleave(group, 1)[:, :columns]
+    weight = scales * (codes - 2 ** (bits - 1))
+    pairs = (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).byte()[:, : -(-columns // group // 2)]
+    parts = (torch.from_numpy(bitstream.pack(codes.byte().numpy(), bits)), pairs.contiguous())
+    format = Coded(bits, group, True, Scales.E1M2, columns)
+    packed = PackedWeight(format, *parts, factors, columns=columns)
+    assert_matches(packed(), weight)
+
+    x, tokens = torch.randn(40, columns).to(dtype), torch.tensor([21, 0, 7])
+    loaded = delegate(Readers([packed]), x, tokens, dynamic=[{0: Dim("rows", min=1, max=40)}, None])
+    for rows in (1, 3, 9, 40):
+        assert_matches(loaded(x[:rows], tokens), [(x[:rows].double() @ weight.T, weight[tokens])])
+    assert loaded.explain().slow == []
+
+
+def test_iq4s_sixteen_levels_are_exact_at_every_place_of_a_chunk():
+    codes = (torch.arange(16)[:, None] + torch.arange(32)) % 16
+    stream = torch.from_numpy(bitstream.pack(codes.byte().numpy(), 4))
+    packed = PackedWeight(Coded(4, 32, True, levels=Levels.IQ4), stream, torch.ones(16, 1))
+    model = Readers([packed])
+    model.forward = lambda x: F.linear(x, packed())
+    loaded = delegate(model, torch.ones(1, 32))
+    columns = torch.cat([tree_leaves(loaded(x[None]))[0] for x in torch.eye(32)])
+    assert columns.T.tolist() == torch.tensor(IQ4_NL.kvalues)[codes].tolist()
 
 
 def test_executorchs_operators_stay_packed():

@@ -8,10 +8,11 @@ from anodize.ir.coded import Coded, Scales
 from anodize.ir.formats import LowBit
 from anodize.llm import ExportedModel, InputError, Quantization, export_model, float32, quantize
 from anodize.llm.progress import silent
-from anodize.llm.quantization import device
+from anodize.llm.quantization import allocation, sensitivity, sweep
 from anodize.llm.quantization.calibration import gather
 from anodize.llm.quantization.compensation import round_with_compensation
 from anodize.llm.quantization.rounding import round_to_nearest
+from anodize.llm.weights import matrices
 from tests.llm.models import (
     TEXT,
     logits_of,
@@ -68,8 +69,34 @@ def test_bytes_as_scales_lose_little_beside_floats(rounding, is_symmetric, size)
     assert not actual[0].any()
 
 
+def in_nibbles(bits, group, columns=192):
+    return Coded(bits, group, True, Scales.E1M2, columns)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("size", [1, 1e-3])
+def test_a_nibble_for_16_weights_loses_less_than_a_byte_for_32(bits, size):
+    weight = torch.randn(200, 192, generator=torch.Generator().manual_seed(0)) * size
+    weight[0], weight[1, :32] = 0, 0
+    formats = (in_nibbles(bits, 16), in_bytes(bits, 32, True))
+    nibbles, bytes_ = (compensate(weight, format, torch.float16) for format in formats)
+    assert stored_bytes(nibbles) == stored_bytes(bytes_)
+    assert relative_error(nibbles(), weight) < 0.98 * relative_error(bytes_(), weight)
+    assert not nibbles()[0].any()
+    assert not nibbles()[1, :32].any()
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_plain_rounding_with_nibbles_clips_no_weight_far(bits):
+    weight = torch.randn(50, 96, generator=torch.Generator().manual_seed(0))
+    error = round_to_nearest(weight, in_nibbles(bits, 32, 96), torch.float32)() - weight
+    widest_step = weight.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+    assert (error.abs() <= widest_step * 0.501).all()
+
+
 @pytest.mark.parametrize(
-    "format", [LowBit(2, 32), LowBit(4, 64), LowBit(8, 192), in_bytes(4, 32, True)]
+    "format",
+    [LowBit(2, 32), LowBit(4, 64), LowBit(8, 192), in_bytes(4, 32, True), in_nibbles(4, 16)],
 )
 def test_compensation_halves_the_output_error_on_correlated_inputs(format):
     torch.manual_seed(0)
@@ -127,9 +154,40 @@ def test_an_outsized_channel_does_not_stop_compensation_in_the_others():
     assert (inputs @ (careful - weight).T).norm() < (ordinary @ (plain - weight).T).norm() / 2
 
 
+def test_a_rows_outsized_weight_is_exact_with_nibbles():
+    weight = torch.randn(40, 192, generator=torch.Generator().manual_seed(0))
+    weight[:, 5] = torch.linspace(-30, 30, 40).sign() * 30
+    assert torch.allclose(
+        compensate(weight, in_nibbles(4, 16), torch.float32)()[:, 5], weight[:, 5]
+    )
+
+
+@pytest.mark.parametrize(("first", "expected"), [(1 / 16, 1 / 16), (16, 4)])
+def test_a_first_token_that_hardly_matters_has_no_more_than_its_share_of_a_hessian(first, expected):
+    found = sensitivity.Sensitivity(torch.ones(2), torch.tensor([[first, 1.0]]))
+    sensitivity.extend(found, passages=4, step=4)
+    hessian = sweep._hessian(torch.eye(2).repeat(4, 1), found.tokens.flatten())
+    assert hessian[0, 0] / hessian[1, 1] == pytest.approx(expected)
+
+
+def test_rare_formats_are_given_up_unless_a_matrix_needs_one():
+    generator = torch.Generator().manual_seed(0)
+    layers = [torch.nn.Linear(192, 8).requires_grad_(False) for _ in range(60)]
+    found = matrices(torch.nn.Sequential(*layers))
+    weights = [1e4, *(3 * torch.rand(59, generator=generator)).exp()]
+    sensitivities = {
+        matrix: sensitivity.Sensitivity(torch.ones(8) * weight, torch.ones(1))
+        for matrix, weight in zip(found, weights, strict=True)
+    }
+    formats = allocation.allocate(sensitivities, 60 * 8 * 115, None, torch.float16)
+    assert 0.99 < sum(m.size(formats[m], torch.float16) for m in found) / (60 * 8 * 115) <= 1
+    assert formats[found[0]].bits == 8
+    assert len(set(formats.values())) <= 4
+
+
 def test_a_short_text_is_used_and_made_up_with_the_models_own():
     tokens = gather(tiny_model(), tiny_tokenizer(), TEXT[:400], silent)
-    assert tokens.shape == (64, 64)
+    assert tokens.shape == (32, 64)
     assert tokens[0].tolist() == some_tokens(64)
 
 
@@ -203,24 +261,6 @@ def test_a_model_cannot_be_quantized_twice():
     model, _ = quantized(calibrated=False)
     with pytest.raises(InputError, match="already quantized"):
         quantized(model=model)
-
-
-def test_a_device_that_cannot_be_used_is_refused():
-    with pytest.raises(InputError, match="cannot calibrate on the device abacus"):
-        quantized(device="abacus")
-
-
-def test_a_failure_on_another_device_names_the_way_out():
-    moved = device.moved_to(torch.device("meta"), torch.nn.Identity())
-    with pytest.raises(InputError, match=r"on meta, so use --device cpu: .*meta tensors"), moved:
-        torch.ones(1, device="meta").item()
-
-
-@pytest.mark.skipif(not torch.accelerator.is_available(), reason="this machine has no GPU")
-def test_calibration_on_a_gpu_is_as_good_as_on_the_cpu():
-    gpu = torch.accelerator.current_accelerator().type
-    errors = [error_after_quantizing(tiny_model(), 64, device=name) for name in (gpu, "cpu")]
-    assert errors[0] < 1.1 * errors[1]
 
 
 @pytest.mark.slow

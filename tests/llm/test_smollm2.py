@@ -69,7 +69,7 @@ def default_export(tmp_path_factory):
 def test_the_default_is_small_and_good(anodize_command, default_export, tmp_path):
     path, _ = default_export
     assert_one_short_program(path)
-    assert path.stat().st_size <= 80_500_000
+    assert path.stat().st_size <= 77_500_000
     assert "Paris" in anodize_command("generate", path, "What is the capital of France?").out
 
     (tmp_path / "text").write_text(TEXT)

@@ -1,7 +1,8 @@
 """Low-bit codes whose levels are uneven, or whose scales are themselves quantized.
 
-These are the forms of GGUF's K and IQ4 types, of MXFP4, NVFP4 and MXFP8, and of GPTQ. A weight is
-`S * level(q) + Z`. `Levels` says what a code q stands for, and `Scales` how S and Z are stored.
+These are the forms of the default export, of GGUF's K and IQ4 types, of MXFP4, NVFP4 and MXFP8, and
+of GPTQ. A weight is `S * level(q) + Z`. `Levels` says what a code q stands for, and `Scales` how S
+and Z are stored.
 """
 
 from __future__ import annotations
@@ -34,11 +35,13 @@ class Scales(StrEnum):
     ZERO_POINTS = "zero points"  # S, and in the third part a uint8 z, for Z = -S*z
     BYTES = "bytes"  # an int8 for S, and unless the codes are symmetric another for Z
     NIBBLES = "nibbles"  # a uint8, whose low half is for S and whose high half is for Z
+    E1M2 = "e1m2"  # a nibble, the low one first: a sign bit above an index into `E1M2_SIZES`
     E8M0 = "e8m0"  # a uint8 e, for S = 2**(e - 127)
     E4M3 = "e4m3"  # a uint8, which is S as a positive 8-bit float
 
 
 IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+E1M2_SIZES = (2, 2.5, 3, 3.5, 4, 5, 6, 7)
 # The bits of the exponent and of the mantissa, which lie below a sign bit.
 SMALL_FLOATS = {Levels.FP4: (2, 1), Levels.E4M3: (4, 3), Levels.E5M2: (5, 2)}
 _WIDTHS = {Levels.SIGNS: 1, Levels.IQ4: 4, Levels.FP4: 4, Levels.E4M3: 8, Levels.E5M2: 8}
@@ -101,6 +104,8 @@ class Coded(LowBit):
                 parts = [(groups, None), (groups, DType.uint8)]
             case Scales.BYTES:
                 parts = [(sides * groups, DType.int8)]
+            case Scales.E1M2:
+                parts = [(-(-groups // 2), DType.uint8)]
             case _:
                 parts = [(groups, DType.uint8)]
         return [*parts, (sides * -(-columns // self.block), None)] if self.block else parts
@@ -136,12 +141,15 @@ class Coded(LowBit):
             first = count * ix.minimum(column // span, parts[part].shape[-1] // count - 1)
             return [parts[part].at((*line, first + side)) for side in range(count)]
 
-        stored = read(1, self.group, sides if self.scales is Scales.BYTES else 1)
+        span = 2 * self.group if self.scales is Scales.E1M2 else self.group
+        stored = read(1, span, sides if self.scales is Scales.BYTES else 1)
         match self.scales:
             case Scales.ZERO_POINTS:
                 stored.append(-stored[0] * read(2, self.group)[0])
             case Scales.NIBBLES:
                 stored = [sc.apply("&", stored[0], 15), sc.apply(">>", stored[0], 4)]
+            case Scales.E1M2:
+                stored = [_e1m2(stored[0], column // self.group % 2)]
             case Scales.E8M0:
                 stored = [_as_float(sc.apply("<<", sc.convert(stored[0], DType.int32), 23))]
             case Scales.E4M3:
@@ -157,6 +165,14 @@ class Coded(LowBit):
 
 def _as_float(bits: Scalar) -> Scalar:
     return sc.Apply("as_type<float>", (bits,), DType.float32)
+
+
+def _e1m2(byte: Scalar, nibble: Index) -> Scalar:
+    """Its bits become a float's sign, the last of its exponent and the first of its mantissa."""
+    placed = sc.apply("<<", sc.convert(byte, DType.uint32), sc.position(21 - 4 * nibble))
+    sign = sc.apply("&", sc.apply("<<", placed, 7), 0x80000000)
+    size = sc.apply("|", sc.apply("&", placed, 0x00E00000), 0x40000000)
+    return _as_float(sc.apply("|", sign, size))
 
 
 def _small_float(code: Scalar, kind: Levels) -> Scalar:

@@ -74,6 +74,10 @@ class Matrix:
     def weight(self) -> Tensor:
         return self.layers[0].weight  # type: ignore[return-value]
 
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.layers[0], _ReadsPackedWeight)
+
     def size(self, format: LowBit, dtype: torch.dtype) -> int:
         return self.rows * format.row_bytes(self.columns, dtype.itemsize)
 
@@ -105,6 +109,10 @@ class Stack(Matrix):
     @property
     def weight(self) -> Tensor:
         return self.stack.flatten(0, 1)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.attribute not in self.layers[0]._parameters
 
     def replace(self, packed: PackedWeight) -> None:
         (layer,) = self.layers

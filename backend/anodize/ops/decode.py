@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anodize import bitstream
-from anodize.ir.coded import Coded, Levels, Scales
+from anodize.ir.coded import E1M2_SIZES, Coded, Levels, Scales
 from anodize.ir.formats import LowBit
 from anodize.levels import table_of
 
@@ -55,14 +55,14 @@ def weights_of(format: LowBit, parts: Sequence[Tensor], columns: int) -> Tensor:
         levels = (
             codes.float().sub_(2 ** (format.bits - 1)) if format.is_symmetric else codes.float()
         )
-    scales, *offsets = parameters_of(format, parts)
+    scales, *offsets = parameters_of(format, parts, columns)
     grouped = levels.unflatten(-1, (-1, format.group)).mul_(scales[..., None])
     for offset in offsets:
         grouped.add_(offset[..., None])
     return levels[..., :columns]
 
 
-def parameters_of(format: LowBit, parts: Sequence[Tensor]) -> list[Tensor]:
+def parameters_of(format: LowBit, parts: Sequence[Tensor], columns: int) -> list[Tensor]:
     """S for each group, in float32, and Z unless the codes are symmetric."""
     if not isinstance(format, Coded):
         return [part.float() for part in parts[1:]]
@@ -74,6 +74,12 @@ def parameters_of(format: LowBit, parts: Sequence[Tensor]) -> list[Tensor]:
             numbers = [stored.float(), -stored.float() * parts[2]]
         case Scales.NIBBLES:
             numbers = [(stored & 15).float(), (stored >> 4).float()]
+        case Scales.E1M2:
+            nibbles = torch.stack([stored & 15, stored >> 4], dim=-1).flatten(-2)
+            sizes = torch.tensor(E1M2_SIZES)
+            numbers = [
+                _looked_up(torch.cat([sizes, -sizes]), nibbles[..., : format.groups(columns)])
+            ]
         case Scales.E8M0:
             numbers = [(stored.int() << 23).view(torch.float32)]
         case Scales.E4M3:

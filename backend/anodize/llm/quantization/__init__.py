@@ -9,7 +9,8 @@ from anodize.errors import InputError
 from anodize.ir.formats import LowBit
 from anodize.llm.experts import using_experts
 from anodize.llm.progress import Progress, silent
-from anodize.llm.quantization import allocation, calibration, device, sensitivity, sweep
+from anodize.llm.quantization import allocation, calibration, sensitivity, sweep
+from anodize.llm.quantization.device import Place
 from anodize.llm.quantization.rounding import round_to_nearest
 from anodize.llm.quantization.workload import Workload
 from anodize.llm.weights import Matrix, cast_parameters, matrices, use_plain_linear
@@ -17,8 +18,8 @@ from anodize.llm.weights import Matrix, cast_parameters, matrices, use_plain_lin
 _GROUPS = (16, 32, 64, 128, 256)
 _DEFAULT_FORMAT = LowBit(bits=4, group=32)
 # Scales and offsets included.
-_DEFAULT_BITS_PER_WEIGHT = 4.7
-# A backward pass costs twice a forward one, and a few thousand tokens rank the matrices well.
+_DEFAULT_BITS_PER_WEIGHT = 4.5
+# A backward pass costs twice a forward one, and a thousand tokens rank the matrices well.
 _MEASURED_EVERY = 4
 
 
@@ -85,23 +86,27 @@ def quantize(
     if settings.calibrated or not uniform:
         budget = _budget(model, found, settings, dtype, reserved, workload)
         # A workload may run modules beside the model, which would not move with it.
-        place = device.choose("cpu" if workload else settings.device, model)
-        with device.moved_to(place, model), using_experts(model):
+        with Place("cpu" if workload else settings.device, model) as place, using_experts(model):
+            place.rehearse(lambda: sensitivity.rehearsal(model, found))
             if workload:
                 # Its passages differ in length, so none can stand for another.
                 tokens, step = workload.passages(settings.text), 1
             else:
-                tokens = calibration.gather(model, tokenizer, settings.text, progress)
+                tokens = place.run(
+                    lambda: calibration.gather(model, tokenizer, settings.text, progress)
+                )
                 step = _MEASURED_EVERY
-            sensitivities = sensitivity.measure(
-                model, found, tokens[::step], settings.calibrated, progress, workload
-            )
+            measured = (tokens[::step], settings.calibrated, progress, workload)
+            sensitivities = place.run(lambda: sensitivity.measure(model, found, *measured))
             for each in sensitivities.values():
                 sensitivity.extend(each, len(tokens), step)
             if not uniform:
-                formats = allocation.allocate(sensitivities, budget, settings.group, dtype)
+                formats = place.run(
+                    lambda: allocation.allocate(sensitivities, budget, settings.group, dtype)
+                )
             if settings.calibrated:
-                sweep.round_model(model, tokens, sensitivities, formats, dtype, progress, workload)
+                plan = (sensitivities, formats, dtype, progress, workload)
+                place.run(lambda: sweep.round_model(model, tokens, *plan))
 
     if not settings.calibrated:
         for done, (matrix, format) in enumerate(formats.items(), 1):

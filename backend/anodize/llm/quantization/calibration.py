@@ -6,19 +6,23 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from anodize.errors import InputError
 from anodize.heap import trim_heap
+from anodize.llm.experts import stacks
 from anodize.llm.float32 import Float32Math
 from anodize.llm.progress import Progress
 from anodize.llm.source import position_limit
 
 _PASSAGES = 64
+# Writing is slow, and a narrow model's Hessians need few tokens: about seven for each column.
+_FEWEST_PASSAGES = 32
+_COLUMNS_PER_PASSAGE = 18
 _LENGTH = 128
 _CHARACTERS_PER_PASSAGE = 4096
 # A model that chats will be asked to, so a share of its calibration is in that form.
 _CHAT_EVERY = 14
 # Each step of writing reads all the weights. Twice as many texts, half as long, halve the steps.
 _TEXTS_PER_PASSAGE = 2
-# A model's own text is easier for it than people's, and narrower. A little heat offsets that.
-_TEMPERATURE = 1.15
+# Hotter text drifts into nonsense, on which early layers seem to matter more than they do.
+_TEMPERATURE = 0.9
 # Each row takes several float32 copies of the vocabulary.
 _SAMPLED_AT_ONCE = 16
 
@@ -27,14 +31,31 @@ def gather(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str | None, progress: Progress
 ) -> Tensor:
     """Pieces of `text`. The model writes as many more as are needed."""
-    length = min(_LENGTH, position_limit(model.config) or _LENGTH)
+    length = _length(model)
     parts = [] if text is None else [_from_text(tokenizer, text, length)]
-    if missing := _PASSAGES - sum(map(len, parts)):
+    if (missing := _passages_needed(model) - sum(map(len, parts))) > 0:
         count, each = missing * _TEXTS_PER_PASSAGE, -(-length // _TEXTS_PER_PASSAGE)
         written = _from_model(model, tokenizer, count, each, progress)
         trim_heap()
         parts.append(written.view(missing, -1)[:, :length])
-    return torch.cat([part.to(model.device) for part in parts])
+    return torch.cat([part.cpu() for part in parts])
+
+
+def random_passage(model: PreTrainedModel) -> Tensor:
+    known = len(model.get_output_embeddings().weight)
+    return torch.randint(known, (1, _length(model)), generator=torch.Generator().manual_seed(0))
+
+
+def _length(model: PreTrainedModel) -> int:
+    return min(_LENGTH, position_limit(model.config) or _LENGTH)
+
+
+def _passages_needed(model: PreTrainedModel) -> int:
+    """Each of a mixture's experts sees only a share of the tokens."""
+    if any(stacks(model)):
+        return _PASSAGES
+    wanted: int = model.get_output_embeddings().weight.shape[1] // _COLUMNS_PER_PASSAGE
+    return min(max(wanted, _FEWEST_PASSAGES), _PASSAGES)
 
 
 def _from_text(tokenizer: PreTrainedTokenizerBase, text: str, length: int) -> Tensor:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from anodize import bitstream
-from anodize.ir.coded import Coded
+from anodize.ir.coded import E1M2_SIZES, Coded, Scales
 from anodize.ir.formats import LowBit
 from anodize.llm.memory import row_slices
 from anodize.llm.weights import PackedWeight
@@ -19,11 +20,20 @@ from anodize.llm.weights import PackedWeight
 _LARGEST_BYTE = 127
 # A row's factors are chosen before its grid is final, so they leave it room to grow.
 _HEADROOM = 1.04
+_SIZES = torch.tensor(E1M2_SIZES)
+_NIBBLES_TRIED = 4
+
+
+def has_nibbles(format: LowBit) -> bool:
+    return isinstance(format, Coded) and format.scales is Scales.E1M2
 
 
 @dataclass(frozen=True)
 class Storage:
-    """Which scales and offsets a format can hold for some rows: floats, or bytes times a factor."""
+    """Which scales and offsets a format can hold for some rows.
+
+    They are floats, or else bytes or nibbles times a factor.
+    """
 
     format: LowBit
     dtype: torch.dtype
@@ -37,18 +47,33 @@ class Storage:
         least = torch.finfo(dtype).smallest_normal * (
             torch.finfo(dtype).eps if dtype is torch.half else 1
         )
+        # With nibbles, a row's greatest weight is exact. An outsized one often matters most.
+        share = 1 / E1M2_SIZES[-1] if has_nibbles(format) else _HEADROOM / _LARGEST_BYTE
         largest = (x.abs().amax(1, keepdim=True) for x in (scales, offsets))
-        factors = [(x * (_HEADROOM / _LARGEST_BYTE) + least).to(dtype).float() for x in largest]
-        return Storage(format, dtype, factors)
+        return Storage(format, dtype, [(x * share + least).to(dtype).float() for x in largest])
 
     def nearest(self, scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """Nibbles are far apart, so of those it is the nearest that still reaches every weight."""
+        if has_nibbles(self.format):
+            return self._grid_of(self._places(scales), scales)
         stored = self._stored(scales, offsets)
         held = [
             x * self.factors[side] if self.factors else x.float() for side, x in enumerate(stored)
         ]
         return held[0], centred(held[0], self.format) if self.format.is_symmetric else held[1]
 
+    def neighbours(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+        """For nibbles: the grids that are worth trying, along a new first axis."""
+        # The fewer the levels, the more it pays to give up outliers for finer steps.
+        widest = self._places(scales) + (self.format.bits > 3)
+        below = torch.arange(_NIBBLES_TRIED, device=scales.device)[:, None, None]
+        return self._grid_of(widest.clamp_(_NIBBLES_TRIED - 1, len(_SIZES) - 1) - below, scales)
+
     def parts(self, scales: Tensor, offsets: Tensor) -> list[Tensor]:
+        if has_nibbles(self.format):
+            nibbles = self._places(scales) + len(_SIZES) * scales.signbit()
+            pairs = functional.pad(nibbles, (0, nibbles.shape[1] % 2)).unflatten(1, (-1, 2))
+            return [(pairs[..., 0] + 16 * pairs[..., 1]).byte(), self.factors[0].to(self.dtype)]
         stored = self._stored(scales, offsets)
         if not self.factors:
             return stored
@@ -63,6 +88,15 @@ class Storage:
         # A group that is far smaller than its row's largest keeps some scale.
         stored[0] = torch.where(stored[0] == 0, scales.sign(), stored[0])
         return [x.clamp_(-_LARGEST_BYTE, _LARGEST_BYTE) for x in stored]
+
+    def _places(self, scales: Tensor) -> Tensor:
+        """In `_SIZES`. The margin keeps a scale that is already one of them in its place."""
+        sizes = (scales / self.factors[0]).abs_().mul_(1 - 1e-5).contiguous()
+        return torch.bucketize(sizes, _SIZES[:-1].to(sizes.device))
+
+    def _grid_of(self, places: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+        scales = _SIZES.to(places.device)[places].mul_(self.factors[0]).copysign_(signs)
+        return scales, centred(scales, self.format)
 
 
 def round_to_nearest(weight: Tensor, format: LowBit, dtype: torch.dtype) -> PackedWeight:

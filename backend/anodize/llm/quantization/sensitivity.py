@@ -15,11 +15,14 @@ from transformers import PreTrainedModel
 
 from anodize.heap import trim_heap
 from anodize.llm.float32 import Float32Math
-from anodize.llm.progress import Progress
+from anodize.llm.progress import Progress, silent
+from anodize.llm.quantization.calibration import random_passage
 from anodize.llm.quantization.workload import Workload
 from anodize.llm.weights import Matrix, Stack
 
 _MEDIAN_OF_EVERY = 8
+# Of its gradient. A conversation is as long as many passages, but has only one first token.
+_SHARE_OF_FIRST_PREDICTION = 0.25
 
 
 @dataclass
@@ -42,7 +45,11 @@ def measure(
     progress: Progress,
     workload: Workload | None = None,
 ) -> dict[Matrix, Sensitivity]:
-    """`compensated` says whether the rounding that follows will compensate its errors."""
+    """`compensated` says whether the rounding that follows will compensate its errors.
+
+    The results are on the CPU, wherever the model is.
+    """
+    tokens = tokens.to(model.device)
     recorder = _Recorder(matrices, tokens, compensated)
     for index, passage in enumerate(tokens):
         recorder.passage = index
@@ -57,9 +64,17 @@ def measure(
     # A matrix that is read in some other way must not pass for one that does not matter.
     highest = max(float(found.rows.mean()) for found in recorder.found.values())
     for found in recorder.found.values():
+        found.rows, found.tokens = found.rows.cpu(), found.tokens.cpu()
+        found.lookups = None if found.lookups is None else found.lookups.cpu()
         if found.sibling is None and found.lookups is None:
             found.rows += highest
     return recorder.found
+
+
+def rehearsal(model: PreTrainedModel, matrices: list[Matrix]) -> list[Tensor]:
+    """What `measure` makes of one passage, which depends on every step of both passes."""
+    found = measure(model, matrices, random_passage(model), False, silent)
+    return [part for each in found.values() for part in (each.rows, each.tokens)]
 
 
 def extend(found: Sensitivity, passages: int, step: int) -> None:
@@ -67,13 +82,19 @@ def extend(found: Sensitivity, passages: int, step: int) -> None:
     measured = found.tokens
     found.tokens = measured.sqrt().mean(0).square().repeat(passages, 1)
     found.tokens[::step] = measured
+    # The Hessian takes these weights' square roots, against noise. That first tokens hardly matter
+    # to a layer is no noise, and their outsized inputs would still rule it.
+    firsts, others = measured[:, 0].mean(), measured[:, 1:].mean()
+    if firsts < others:
+        found.tokens[:, 0] *= firsts / others
     if found.lookups is not None:
         found.lookups *= passages / len(measured)
 
 
 def _next_token_loss(model: PreTrainedModel, passage: Tensor) -> Tensor:
     logits = model(passage[None], use_cache=False).logits[0]
-    return functional.cross_entropy(logits[:-1], passage[1:], reduction="sum")
+    losses = functional.cross_entropy(logits[:-1], passage[1:], reduction="none")
+    return losses[0] * _SHARE_OF_FIRST_PREDICTION + losses[1:].sum()
 
 
 def _finite_rows(gradient: Tensor) -> Tensor:
@@ -89,6 +110,8 @@ class _Recorder(Float32Math):
         zeros = partial(torch.zeros, device=tokens.device)
         self.found = {m: Sensitivity(zeros(m.rows), zeros(tokens.shape)) for m in matrices}
         self.compensated = compensated
+        self.firsts: dict[object, Tensor] = {}
+        self.passages = len(tokens)
         self.passage = 0
         self.last_input: Tensor | None = None
         self.first_reader: Matrix | None = None
@@ -120,9 +143,8 @@ class _Recorder(Float32Math):
     ) -> None:
         """Has the backward pass add to `found`, for some of its rows and the passage's tokens."""
         inputs = input.detach().flatten(0, -2).float()
-        # What the tokens have in common is one direction, which is kept free of error.
-        if self.compensated and len(inputs) > _MEDIAN_OF_EVERY:
-            inputs = inputs - inputs[::_MEDIAN_OF_EVERY].median(0).values
+        if self.compensated:
+            inputs = self._variation(inputs, tokens, (id(found), rows.start))
         energy = inputs.square().mean(1)
 
         def record(gradient: Tensor) -> None:
@@ -131,6 +153,18 @@ class _Recorder(Float32Math):
             found.tokens[self.passage].index_add_(0, tokens, squares.sum(1))
 
         output.register_hook(record)
+
+    def _variation(self, inputs: Tensor, tokens: Tensor, key: object) -> Tensor:
+        """Without what the tokens have in common, which compensation keeps free of error.
+
+        A text's first token, where attention rests, is like only those of other texts. Its values
+        have gradients so large that it would outweigh all the rest.
+        """
+        has_median = len(inputs) > _MEDIAN_OF_EVERY
+        varying = inputs - (inputs[1::_MEDIAN_OF_EVERY].median(0).values if has_median else 0)
+        if self.passages > 1 and tokens[0] == 0:
+            varying[0] = inputs[0] - self.firsts.setdefault(key, inputs[0].clone())
+        return varying
 
     def embedding(self, indices: Tensor, weight: Tensor) -> Tensor:
         output = super().embedding(indices, weight).requires_grad_()

@@ -36,6 +36,8 @@ def round_model(
     progress: Progress,
     workload: Workload | None = None,
 ) -> None:
+    """After a failure, a second call rounds the matrices that are left."""
+    tokens = tokens.to(model.device)
     rounder = _Rounder(model, sensitivities, formats, dtype, progress)
     positions = _spread_positions(tokens, min(_SPAN, position_limit(model.config) or _SPAN))
     # Without a mask, transformers takes a jump in the positions for the start of another text.
@@ -75,14 +77,14 @@ class _Rounder(Float32Math):
         self.formats = formats
         self.dtype = dtype
         self.progress = progress
-        self.waiting = {_key(matrix): matrix for matrix in formats}
+        self.waiting = {_key(matrix): matrix for matrix in formats if not matrix.is_packed}
 
     def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         matrix = self.waiting.get(id(weight))
         if matrix is None:
             return super().linear(input, weight, bias)
         trim_heap()
-        importance = self.sensitivities[matrix].tokens.flatten()
+        importance = self.sensitivities[matrix].tokens.flatten().to(input.device)
         self.round(matrix, _hessian(input.flatten(0, -2), importance))
         trim_heap()
         if self.head in matrix.layers:
@@ -100,7 +102,7 @@ class _Rounder(Float32Math):
         matrix = self.waiting.get(("stack", weight.data_ptr()))
         if not isinstance(matrix, Stack):
             return super().expert_linear(x, weight, *others)
-        importance = self.sensitivities[matrix].tokens.flatten()
+        importance = self.sensitivities[matrix].tokens.flatten().to(x.device)
         prior = (
             _hessian(x, importance) if x.dim() == 2 else torch.eye(matrix.columns, device=x.device)
         )
@@ -126,7 +128,7 @@ class _Rounder(Float32Math):
     def round(self, matrix: Matrix, hessian: Tensor) -> None:
         lookups = self.sensitivities[matrix].lookups
         if lookups is not None:
-            hessian += lookups
+            hessian += lookups.to(hessian.device)
         format = self.formats[matrix]
         self._finish(matrix, round_with_compensation(matrix.weight, hessian, format, self.dtype))
 
