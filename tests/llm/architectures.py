@@ -134,25 +134,25 @@ def architectures():
     return [kind for kind in names if transformers.CONFIG_MAPPING[kind].model_type == kind]
 
 
-def tiny_random_model(kind, repeats_layers=True):
+def tiny_random_model(kind, repeats_layers=True, **settings):
     """With every parameter random, since many start at a zero or a one that hides their effect.
 
     It has at least two layers, or without `repeats_layers` one if they would be alike.
     """
     with torch.device("meta"):
-        outline = _build(kind, 2)
+        outline = _build(kind, 2, settings)
     count = outline.num_parameters()
     assert count < 50_000_000, f"{kind} needs smaller sizes: it has {count:,} parameters"
     torch.manual_seed(0)
-    model = _build(kind, 2 if repeats_layers or _layers_differ(outline) else 1)
+    model = _build(kind, 2 if repeats_layers or _layers_differ(outline) else 1, settings)
     for parameter in model.eval().requires_grad_(False).parameters():
         parameter += 0.1 * torch.randn_like(parameter)
     return model
 
 
-def _build(kind, fewest_layers):
+def _build(kind, fewest_layers, settings):
     config_class = transformers.CONFIG_MAPPING[kind]
-    config = config_class(**_tiny_settings(config_class(), fewest_layers))
+    config = config_class(**_tiny_settings(config_class(), fewest_layers) | settings)
     multimodal.avoid_timm(config)
     auto = AutoModelForMultimodalLM if multimodal.is_multimodal(config) else AutoModelForCausalLM
     return auto.from_config(config, attn_implementation="eager", experts_implementation="eager")

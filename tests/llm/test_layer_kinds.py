@@ -28,6 +28,12 @@ KINDS = {
     "nemotron_h": (4, 5),  # Mamba-2 with a norm of groups, and a router of groups
     "gpt_oss": (3, 4),  # sinks and a window, and experts with biases
 }
+GEMMA_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 
 
 def blocks_of(explanation):
@@ -73,16 +79,18 @@ def test_attention_over_a_ring_reads_only_its_window():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "settings"),
+    ("kind", "settings", "cache_bits"),
     [
-        ("qwen3_5_moe_text", Quantization(text=TEXT)),
-        ("lfm2_moe", Quantization(bits=3, calibrated=False)),
-        ("nemotron_h", Quantization(text=TEXT)),
-        ("gpt_oss", Quantization(bits=6, text=TEXT)),
+        ("qwen3_5_moe_text", Quantization(text=TEXT), 4),
+        ("lfm2_moe", Quantization(bits=3, calibrated=False), 4),
+        ("nemotron_h", Quantization(text=TEXT), 8),
+        ("gpt_oss", Quantization(bits=6, text=TEXT), 4),
+        ("gemma3n_text", Quantization(bits=8, calibrated=False), 8),
+        ("gemma4_text", Quantization(text=TEXT), 4),
     ],
 )
-def test_an_export_with_every_option(kind, settings, tmp_path):
-    model = tiny_random_model(kind).bfloat16()
+def test_an_export_with_every_option(kind, settings, cache_bits, tmp_path):
+    model = tiny_random_model(kind, **GEMMA_EXPERTS if kind == "gemma4_text" else {}).bfloat16()
     # ExecuTorch's runner cannot hand Python a part of a character.
     texts = tiny_tokenizer().batch_decode([[token] for token in range(VOCABULARY)])
     is_odd = torch.tensor([not (text.isascii() and text.strip().isalpha()) for text in texts])
@@ -90,15 +98,22 @@ def test_an_export_with_every_option(kind, settings, tmp_path):
     folder = save(model, tmp_path / "source")
     tokenizer = load_tokenizer(str(folder))
     tokenizer.save_pretrained(folder)
-    quantize(model, tokenizer, settings)
-    options = {"context": 40, "chunk": 8, "cache_bits": 8, "separate_weights": True}
-    path, weights = export_model(model, tmp_path / "m.pte", tokenizer=tokenizer, **options)
+    # In float16, a rounding can move a key by a whole step of four bits.
+    dtype, tolerance = (torch.float32, 1e-3) if cache_bits == 4 else (torch.float16, 0.03)
+    quantize(model, tokenizer, settings, dtype=dtype)
+    options = {"context": 40, "chunk": 8, "cache_bits": cache_bits, "separate_weights": True}
+    path, weights = export_model(
+        model, tmp_path / "m.pte", tokenizer=tokenizer, dtype=dtype, **options
+    )
 
     file, tokens = ExportedModel(path), some_tokens(20)
     expected = logits_of(model.float(), tokens)
+    if cache_bits == 4:  # which moves a random model's logits too far to tell a fault
+        eager = Decoder(model, 40, len(tokens), cache_bits)
+        expected = eager.logits(torch.tensor([tokens]), torch.tensor([0]), len(tokens))[0]
     for length in (19, 20):
         logits = file.next_logits(tokens[:length])[:VOCABULARY]
-        assert relative_error(logits, expected[length - 1]) < 0.03
+        assert relative_error(logits, expected[length - 1]) < tolerance
     scores = evaluate(file, TEXT, 32, str(folder))
     assert scores.perplexity == pytest.approx(scores.source_perplexity, rel=0.2)
 
@@ -109,6 +124,9 @@ def test_an_export_with_every_option(kind, settings, tmp_path):
     )
     assert len(pieces) == 4
     assert "".join(pieces) == "".join(Conversation(file, raw=True).reply(prompt, 4))
-    # Attention takes two more to find the range of what it adds to a quantized cache.
-    mixer, experts = KINDS[kind]
-    assert_fast(explain(path.read_bytes()), (mixer + 2 * (kind == "gpt_oss"), experts))
+    explanation = explain(path.read_bytes())
+    assert (explanation.partitions, explanation.outside, explanation.slow) == (1, [], [])
+    if kind in KINDS:
+        # Attention takes two more to find the range of what it adds to a quantized cache.
+        mixer, experts = KINDS[kind]
+        assert_fast(explanation, (mixer + 2 * (kind == "gpt_oss"), experts))
