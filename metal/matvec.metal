@@ -132,6 +132,10 @@ struct Matvec {
       inputs.put_squares(shared.inputs, thread_index);
     }
     wait_for_threadgroup<Threads>();
+    const bool is_first_threadgroup = at.column < Threads / Team * Columns;
+    if (operands.statistics() > 0 && first == 0 && is_first_threadgroup) {
+      inputs.store_rows(operands, at.batch, at.row, thread_index);
+    }
     // From about four rows arithmetic takes longer than reading, so absent rows are left out.
     const int used = at.row + Rows < operands.rows() ? Rows : (operands.rows() - 1) % Rows + 1;
     if (Rows == 4 && used <= 2) {

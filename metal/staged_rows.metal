@@ -38,6 +38,17 @@ struct StagedRows {
     }
   }
 
+  // Stores what a fused prologue computes for other kernels too, if anything.
+  template <typename Operands>
+  INLINE void store_rows(thread const Operands& operands, int batch, int first_row,
+                         int thread_index) thread {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      if (Rows == 1 || first_row + r < operands.rows()) {
+        operands.store_row(batch, first_row + r, thread_index, statistics[r]);
+      }
+    }
+  }
+
   // Indexing an array by a variable would move it out of registers.
   INLINE float2 statistics_of(int row) const thread {
     float2 picked = float2(statistics[0][0], statistics[0][1]);

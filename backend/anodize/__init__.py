@@ -18,6 +18,7 @@ from anodize.ops import (  # noqa: E402, F401
     recurrence,
     resample,
     sample,
+    stored,
 )
 from anodize.partitioner import AnodizePartitioner  # noqa: E402
 from anodize.passes.fold_scale import FoldScalePass  # noqa: E402

@@ -46,6 +46,7 @@ def all_cases(every_pair=True):
         yield cases.attention(dtype, 20, 40, heads=2, size=128)
     yield from cases.model_sized()
     yield cases.two_formats()
+    yield every_row_count(cases.norms_round_a_residual(ROWS[-1]))
     yield cases.sampling()
     yield cases.integers()
     yield cases.recurrence(1)

@@ -16,6 +16,11 @@ def convolved(new, history):
     return (inputs.narrow(0, 0, count) - 2 * inputs.narrow(0, 1, count) + 3 * new).tanh()
 
 
+def twice(new, history):
+    """With a second reader, `new` is stored."""
+    return new, convolved(new, history)
+
+
 @pytest.mark.parametrize(
     ("function", "dispatches"),
     [
@@ -24,8 +29,14 @@ def convolved(new, history):
         (lambda y, history: convolved(y[:, 5:17], history[:, :12]), 2),
         (lambda y, history: convolved(y.flip(1), history), 2),
         (lambda y, history: convolved(y, history * y.sum()), 2),
+        (lambda y, history: twice(y[:, :8] * y[:, 16:], history[:, :8]), 1),
+        (lambda y, history: twice(y.relu(), history), 1),
+        (lambda y, history: twice(y[:, :8] * y[:, 16:], history[:, :8] * y[:1, 8:16]), 2),
     ],
-    ids=["whole", "some columns", "from an odd one", "reversed", "after all results"],
+    ids=[
+        *("whole", "some columns", "from an odd one", "reversed", "after all results"),
+        *("of a pair's product", "of an epilogue", "and of another pair"),
+    ],
 )
 def test_any_number_of_tokens(function, dispatches):
     def layer(x, history, weight):

@@ -21,8 +21,8 @@ def slow(*row):
         ("qwen3", {}, 5),
         ("phi3", _DENSE, 5),
         ("gpt2", {}, 5),
-        ("gemma2", {}, 7),
-        ("gemma3_text", {}, 7),
+        ("gemma2", {}, 5),
+        ("gemma3_text", {}, 5),
         slow("phi3", {**_DENSE, "partial_rotary_factor": 0.75}, 5),
         slow("qwen2", _DENSE, 5),
         slow("mistral", {}, 5),
@@ -34,8 +34,8 @@ def slow(*row):
         slow("granite", _DENSE, 5),
         slow("cohere", _DENSE, 5),
         slow("olmo", _DENSE, 5),
-        slow("olmo2", _DENSE, 7),
-        slow("glm4", {**_DENSE, "head_dim": 32}, 7),
+        slow("olmo2", _DENSE, 5),
+        slow("glm4", {**_DENSE, "head_dim": 32}, 5),
     ],
 )
 def test_a_layer_takes_few_dispatches_and_no_slow_path(architecture, settings, most):

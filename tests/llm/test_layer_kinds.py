@@ -24,7 +24,7 @@ from tests.support import lower, relative_error
 # The dispatches of the first layer's mixer, and of the first block of experts.
 KINDS = {
     "qwen3_5_moe_text": (4, 5),  # the gated delta rule, and a shared expert
-    "lfm2_moe": (3, 4),  # a short convolution, and a sigmoid router with a bias
+    "lfm2_moe": (2, 4),  # a short convolution, and a sigmoid router with a bias
     "nemotron_h": (4, 5),  # Mamba-2 with a norm of groups, and a router of groups
     "gpt_oss": (3, 4),  # sinks and a window, and experts with biases
 }

@@ -38,6 +38,7 @@ class Device:
     small_loop_bytes: int  # a larger loop gains nothing from sharing a dispatch
     held_bytes: int  # of scratch memory, that states' writes may hold while they wait to share one
     prologue_terms: int  # of a reduction ahead of attention, which one SIMD group adds up
+    redoing_weights: int  # of a matvec whose threadgroups each redo a residual or a gate
 
     loop_threads: int
     least_team: int  # for a row, if it is long enough
@@ -126,6 +127,7 @@ APPLE = Device(
     small_loop_bytes=4 << 20,
     held_bytes=16 << 20,
     prologue_terms=1024,
+    redoing_weights=1 << 26,
     loop_threads=256,
     least_team=SIMD_WIDTH,
     least_team_share=8,

@@ -15,6 +15,7 @@ from anodize.kernels.matmul_operands import MatmulOperands
 from anodize.kernels.matmul_tiles import BLOCK, matmul_tile, matvec_tile, thin_tile
 from anodize.kernels.tiling import Tiling
 from anodize.schedule.decisions import MatmulStep
+from anodize.schedule.prologue import is_norm
 
 
 def launch_matmul(step: MatmulStep, planning: Planning) -> Iterator[Launch]:
@@ -124,4 +125,9 @@ def _extents(operands: MatmulOperands) -> list[Index]:
 def _label(operands: MatmulOperands, variant: str, normalizes: bool) -> str:
     shape = f"{ix.high(operands.matmul.depth)}x{ix.high(operands.columns)}"
     product = f"{operands.kind} matmul {shape} ({variant})"
-    return " + ".join(filter(None, ["norm" if normalizes else "", product, operands.epilogue]))
+    prologue = operands.step.normalization if normalizes else None
+    names = (
+        "norm" if is_norm(value, operands.planning.placement.inlined) else "gate"
+        for value in (prologue.values if prologue else ())
+    )
+    return " + ".join(filter(None, [*names, product, operands.epilogue]))

@@ -20,9 +20,10 @@ from anodize.kernels.emit import Method
 from anodize.kernels.launch import Binding, KernelBuilder, Planning
 from anodize.kernels.loops import describe
 from anodize.kernels.matmul_weights import step_weights
+from anodize.kernels.vectors import lanes_for
 from anodize.schedule.decisions import MatmulStep
 from anodize.schedule.epilogue import Section
-from anodize.schedule.first_row import COUPLE, FirstRow
+from anodize.schedule.first_row import RUN, FirstRow
 from anodize.schedule.prologue import Factored, Normalization
 
 ZERO = sc.literal(0, DType.float32)
@@ -76,7 +77,7 @@ class MatmulOperands:
         """Writes the methods into `kernel`, or into a new one."""
         kernel = kernel or KernelBuilder(self.planning, self.headers)
         norm = self.step.normalization if normalizes else None
-        statistics = [] if norm is None or norm.is_factored else norm.statistics(self._left_at(0))
+        statistics = [] if norm is None else norm.first_pass(self._left_at(0))
         inlined = self.planning.placement.inlined if norm is None else norm.inlined
         floats = {part.dtype for part in self.weights.parts if part.dtype.is_float}
         facts = {
@@ -95,6 +96,7 @@ class MatmulOperands:
             method.finish(f"int {name}()")
         self._write_left(Method(kernel, inlined), norm, statistics)
         self._write_statistics(Method(kernel, inlined), statistics)
+        self._write_shared(Method(kernel, inlined), norm, statistics)
         self._write_row_scale(Method(kernel, inlined), norm)
         self._write_chunk(Method(kernel))
         self.write_store(Method(kernel))
@@ -116,12 +118,13 @@ class MatmulOperands:
     def _write_left(
         self, method: Method, norm: Normalization | None, statistics: Sequence[Load]
     ) -> None:
-        """`statistics` has the row's own, or else receives the slice's sum of squares."""
+        """`statistics` has the row's own. A factored norm leaves the slice's squares there."""
         slice = ix.variable("slice", self.chunks * (self.chunk_length // SLICE))
 
         def padded(depth: Index, element: Scalar) -> Scalar:
             return sc.branch(ix.less(depth, self.matmul.depth), lambda: element, lambda: ZERO)
 
+        _bind_statistics(method, statistics)
         if norm is not None and norm.is_factored:
             depths = [slice * SLICE + lane for lane in range(SLICE)]
             parts = {depth: self._factored(norm, depth) for depth in depths}
@@ -130,8 +133,6 @@ class MatmulOperands:
             squares = reduce(lambda total, x: sc.apply("fma", x, x, total), roots, ZERO)
             method.fill({"x": elements, "statistics": [squares]})
         else:
-            for number, load in enumerate(statistics):
-                method.bind(load.value, f"statistics[{number}]")
             _fill(method, Dense().chunk([self.matmul.left], (self.batch, self.row), slice))
         method.finish(
             "void left(int batch, int row, int slice, thread float* x, thread float* statistics)"
@@ -148,10 +149,22 @@ class MatmulOperands:
             "thread float* statistics)"
         )
 
+    def _write_shared(
+        self, method: Method, norm: Normalization | None, statistics: Sequence[Load]
+    ) -> None:
+        if norm is not None and norm.shared and norm.stores_shared:
+            _bind_statistics(method, statistics)
+            lanes = lanes_for(self.matmul.depth, norm.shared.dtype)
+            first = lanes * ix.variable("item", self.matmul.depth // lanes)
+            end = method.index(self.matmul.depth // lanes)
+            with method.block(f"for (int item = member; item < {end}; item += THREADS)"):
+                method.stores([norm.shared_store(self._left_at(first + n)) for n in range(lanes)])
+        method.finish("void store_row(int batch, int row, int member, thread float* statistics)")
+
     def _write_row_scale(self, method: Method, norm: Normalization | None) -> None:
         scale = sc.literal(1, DType.float32)
         if norm is not None and norm.is_factored:
-            method.bind(norm.statistics(self._left_at(0))[0].value, "squares")
+            method.bind(norm.statistics(self._left_at(0))[-1].value, "squares")
             scale = self._factored(norm, 0).scale
         method.line(f"return {method.scalar(scale)};")
         method.finish("float row_scale(int batch, int row, float squares)")
@@ -179,13 +192,18 @@ class MatmulOperands:
         method.finish(self.STORE_SIGNATURE)
 
 
+def _bind_statistics(method: Method, statistics: Sequence[Load]) -> None:
+    for number, load in enumerate(statistics):
+        method.bind(load.value, f"statistics[{number}]")
+
+
 def _write_first_row(method: Method, section: Section, row: FirstRow) -> None:
-    if (couple := row.couple_in(section)) is None:
+    if (run := row.run_in(section)) is None:
         return
-    with method.only_if(ix.within(couple, 0, row.loop.shape[-1] // 2)), method.block(""):
-        method.line(f"const int {COUPLE} = {method.index(couple)};")
-        for own, result in zip(row.results, section.results, strict=True):
-            method.bind(own, method.scalar(result))
+    with method.only_if(ix.within(run, 0, row.loop.shape[-1] // len(row.loads))), method.block(""):
+        method.line(f"const int {RUN} = {method.index(run)};")
+        for load, (_, element) in zip(row.loads, row.given_by(section), strict=True):
+            method.bind(load, method.scalar(element))
         method.stores(row.stores)
 
 

@@ -18,6 +18,7 @@ from transformers.activations import ACT2FN
 from anodize.llm.patching import modelling_files, overriding, replacing
 from anodize.llm.states import Call, LayerState, Rollback, current_call
 from anodize.ops.recurrence import recurrence
+from anodize.ops.stored import stored
 
 # The values of a configuration's `layer_types` that may have such a layer.
 LAYER_TYPES = {"conv", "linear_attention", "mamba", "hybrid", "hybrid_sliding"}
@@ -104,7 +105,8 @@ def _convolve(
     terms = [inputs.narrow(0, n * dilation, count) * taps[n] for n in range(len(taps))]
     total = sum(terms[1:], terms[0] if conv1d.bias is None else terms[0] + conv1d.bias.float())
     output: Tensor = total if activation is None else ACT2FN[activation](total)
-    return output.T[None]
+    # By itself it can run in the projection before it. With a gate after it, it could not.
+    return stored(output).T[None]
 
 
 def _delta_rule(

@@ -8,7 +8,7 @@ from anodize.ir import views
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Index, Indices, Polynomial
 from anodize.ir.scalar import Number, Scalar
-from anodize.ir.values import Map, Value
+from anodize.ir.values import Map, Value, copy
 from anodize.lowering.elementwise import element_of
 from anodize.lowering.registry import Op, lowers
 
@@ -46,3 +46,8 @@ def arange(op: Op, *limits: Index | Number) -> Value:
         return steps if start == 0 else steps + element_of(start, at, exact)
 
     return Map(op.shape, op.dtype, element)
+
+
+@lowers("anodize::stored")
+def stored(op: Op, x: Value) -> Value:
+    return copy(x)

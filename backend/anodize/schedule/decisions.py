@@ -58,6 +58,11 @@ class MatmulStep(Step):
         return list(dict.fromkeys(m for section in self.sections for m in section.matmuls))
 
     @property
+    def computed(self) -> list[Value]:
+        """With the loops that it runs for one row."""
+        return [*self.values, *(row.loop for row in self.first_rows)]
+
+    @property
     def rearranges_weights(self) -> bool:
         return len(self.sections) > 1 or self.sections[0].reorders
 

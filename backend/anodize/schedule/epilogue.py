@@ -42,8 +42,11 @@ class Section:
 
     def columns_of(self, result: Load) -> np.ndarray:
         """Which column of its matmul a result is, for each pair."""
+        return self.for_each_pair(result.indices[2])
+
+    def for_each_pair(self, column: Index) -> np.ndarray:
         assert isinstance(self.columns, int)
-        pairs, column = np.arange((self.columns + 1) // 2), result.indices[2]
+        pairs = np.arange((self.columns + 1) // 2)
         grids: dict[ix.Atom, np.ndarray] = dict.fromkeys(ix.variables_of(column), pairs)
         return np.broadcast_to(tabulate(column, grids), pairs.shape)
 

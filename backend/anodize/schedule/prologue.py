@@ -10,22 +10,30 @@ The kernel then adds up the squares as it goes, and scales its results. Rounding
 product is skipped, which only makes the result more exact. The statistic must be the sum of the
 squares of x: if that fits a float, x is far from both ends of the range, and so is its product.
 `exp(x) / sum(exp(x))` has no such room.
+
+A map that other kernels read too can join the prologue. Every threadgroup then computes it, and the
+first one also stores it. That is how a norm after a block, with the residual, costs no dispatch:
+
+    h = x + norm(y);  norm(h) @ W;  ... h + ...
+
+So can a gate, which has no statistics but is as cheap to redo as to load.
 """
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from anodize.ir import index as ix
 from anodize.ir import scalar as sc
 from anodize.ir.dtypes import DType
 from anodize.ir.index import Indices
-from anodize.ir.reading import Inlined, look_through, reductions_in
+from anodize.ir.reading import Inlined, look_through, memory_loads, reductions_in
 from anodize.ir.scalar import Apply, Load, Scalar
 from anodize.ir.templates import Matmul
-from anodize.ir.values import Map, Reduce, Value, axes
+from anodize.ir.values import Map, Reduce, Store, Value, axes
 
 MAX_STATISTICS = 2  # `staged_rows.metal` has room for as many
+_GATE_LOADS = 2
 
 
 @dataclass(frozen=True)
@@ -47,17 +55,32 @@ class Normalization:
 
     operand: Map
     left: Value
-    inlined: frozenset[Value]  # with `operand`
-    is_factored: bool = False
+    inlined: frozenset[Value]  # with `values`
+    shared: Map | None = None  # `operand` or a map that it reads, which has other readers too
+    stores_shared: bool = False  # one of its hosts does
+    is_factored: bool = False  # the last statistic scales the results
+
+    @property
+    def values(self) -> list[Map]:
+        return list(dict.fromkeys([self.shared or self.operand, self.operand]))
 
     def statistics(self, at: Indices) -> list[Load]:
+        """Innermost first."""
         return reductions_in([self.left.at(at)], self.inlined)
 
+    def first_pass(self, at: Indices) -> list[Load]:
+        """The statistics that must be known before an input is loaded."""
+        return self.statistics(at)[: -1 if self.is_factored else None]
+
+    def shared_store(self, at: Indices) -> Store:
+        assert self.shared
+        return self.shared.store(ix.unflatten(ix.flatten(at, self.left.shape), self.shared.shape))
+
     def factored(self, at: Indices) -> Factored | None:
-        factors = _factors(self.left.at(at), self.inlined)
-        scales = [factor for factor in factors if reductions_in([factor], self.inlined)]
+        total = self.statistics(at)[-1]
+        factors = _factors(self.left.at(at), total, self.inlined)
+        scales = [factor for factor in factors if total in reductions_in([factor], self.inlined)]
         others = [factor for factor in factors if factor not in scales]
-        total = self.statistics(at)[0]
         assert isinstance(total.value, Reduce)
         if not others or total.value.combine != "Sum":
             return None
@@ -67,39 +90,69 @@ class Normalization:
         return None
 
 
-def normalized_operand(matmul: Matmul, inlined: Inlined) -> Map | None:
-    """The stored map that is the left operand, if it has reductions."""
+def stored_operand(matmul: Matmul, inlined: Inlined) -> Map | None:
+    """The stored map that is the left operand."""
     load = look_through(matmul.left.at(axes(matmul.left.shape)), inlined, casts=True)
-    if not isinstance(load, Load) or not isinstance(load.value, Map):
-        return None
-    return load.value if reductions_in(load.value.sample(), inlined) else None
+    return load.value if isinstance(load, Load) and isinstance(load.value, Map) else None
 
 
-def normalization(matmul: Matmul, operand: Map, inlined: frozenset[Value]) -> Normalization | str:
-    """How the matmul can compute `operand` itself, or why it cannot."""
+def is_norm(value: Map, inlined: Inlined) -> bool:
+    return bool(reductions_in(value.sample(), inlined))
+
+
+def is_gate(value: Map, inlined: Inlined) -> bool:
+    """Whether an element takes only two loads, and products or sums of them."""
+    nodes = list(sc.walk(value.sample(), inlined))
+    functions = {node.function for node in nodes if isinstance(node, Apply)}
+    is_plain = not any(isinstance(x, sc.Branch) or any(sc.lookups_in(x.indices)) for x in nodes)
+    is_cheap = functions <= {"*", "+", "-"} and len(memory_loads(nodes, inlined)) <= _GATE_LOADS
+    return is_plain and is_cheap and not value.keep and not is_norm(value, inlined)
+
+
+def normalization(
+    matmul: Matmul, operand: Map, shared: Map | None, inlined: frozenset[Value]
+) -> Normalization | str:
+    """How the matmul can compute `operand` and `shared` itself, or why it cannot."""
     if matmul.weight_format is None or matmul.largest_sum is not None:
         return "the matmul is no linear layer on floats"
-    found = Normalization(operand, matmul.left, inlined | {operand})
+    found = Normalization(operand, matmul.left, inlined | {operand, shared or operand}, shared)
     at = axes(matmul.left.shape)
     statistics = found.statistics(at)
     reductions = [load.value for load in statistics if isinstance(load.value, Reduce)]
-    if len(statistics) > MAX_STATISTICS or len(set(reductions)) < len(reductions):
+    if len(set(reductions)) < len(reductions):
         return "it has too many statistics"
     is_per_row = not any(ix.variables_of(*x.indices) & ix.variables_of(at[2]) for x in statistics)
     if not is_per_row or any(reduction.extent != matmul.depth for reduction in reductions):
         return "its statistics are not those of the matmul's rows"
     if matmul.depth == 1 or any(reduction.dtype is not DType.float32 for reduction in reductions):
         return "its statistics are not of floats along a row"
-    return Normalization(operand, matmul.left, found.inlined, _commutes(found, at))
+    if shared and shared.count != matmul.left.count:
+        return "the matmul reads only a part of it"
+    to_store = reductions_in(found.shared_store(at).scalars(), inlined) if shared else []
+    if not set(to_store) <= set(statistics):
+        return "the matmul reads it in another order"
+    if statistics and statistics[-1] not in to_store:
+        found = replace(found, is_factored=_commutes(found, at))
+    return found if len(found.first_pass(at)) <= MAX_STATISTICS else "it has too many statistics"
 
 
 def _commutes(found: Normalization, at: Indices) -> bool:
-    factored = found.factored(at) if len(found.statistics(at)) == 1 else None
+    factored = found.factored(at)
     if factored is None or not _is_along_row(factored.scale, at, found.inlined):
+        return False
+    if _outer_statistics(factored.scale, found.inlined) != {found.statistics(at)[-1]}:
         return False
     parts = (factored.root, *factored.others)
     root, *others = (look_through(x, found.inlined, casts=True) for x in parts)
     return root in others
+
+
+def _outer_statistics(scalar: Scalar, inlined: Inlined) -> set[Scalar]:
+    """Those that it reads itself, and not in the terms of another."""
+    node = look_through(scalar, inlined)
+    if isinstance(node, Load) and node.value.is_reduction:
+        return {node}
+    return {x for operand in set(node.operands) for x in _outer_statistics(operand, inlined)}
 
 
 def _is_along_row(scale: Scalar, at: Indices, inlined: Inlined) -> bool:
@@ -108,12 +161,13 @@ def _is_along_row(scale: Scalar, at: Indices, inlined: Inlined) -> bool:
     return not ix.variables_of(*indices) & ix.variables_of(at[2])
 
 
-def _factors(scalar: Scalar, inlined: Inlined) -> list[Scalar]:
-    if not reductions_in([scalar], inlined):
+def _factors(scalar: Scalar, total: Load, inlined: Inlined) -> list[Scalar]:
+    """Taken apart only as far as is needed to set aside what depends on `total`."""
+    if total not in reductions_in([scalar], inlined):
         return [scalar]
     node = look_through(scalar, inlined, casts=True)
     if isinstance(node, Apply) and node.dtype.is_float and node.function in ("*", "/"):
         left, right = node.operands
-        divisors = _factors(right, inlined) if node.function == "*" else [1 / right]
-        return _factors(left, inlined) + divisors
+        divisors = _factors(right, total, inlined) if node.function == "*" else [1 / right]
+        return _factors(left, total, inlined) + divisors
     return [scalar]

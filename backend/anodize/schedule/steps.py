@@ -1,14 +1,16 @@
 """Groups the stored values into steps, each one dispatch as a rule."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from anodize.ir import index as ix
 from anodize.ir.attention import Attention
+from anodize.ir.experts import ExpertMatmul
 from anodize.ir.graph import Graph
-from anodize.ir.reading import memory_loads
+from anodize.ir.reading import Inlined, memory_loads
 from anodize.ir.templates import Matmul, sample_of
 from anodize.ir.values import InPlace, Loop, Map, Region, Source, Value, axes
 from anodize.schedule.attention_prologue import HeadLoop, head_loop
@@ -24,11 +26,12 @@ from anodize.schedule.dependencies import MAX_BINDINGS, Dependencies
 from anodize.schedule.epilogue import Section, fused_section, remaining_section
 from anodize.schedule.first_row import first_row
 from anodize.schedule.limits import Limits
-from anodize.schedule.prologue import normalization, normalized_operand
+from anodize.schedule.prologue import is_gate, is_norm, normalization, stored_operand
 from anodize.schedule.slow_paths import slow_paths
 from anodize.schedule.storage import Storage, assign_buffers
 
 MAX_MERGED = MAX_BINDINGS // 6  # each may bring a result and a bias, beside its epilogue's needs
+MAX_SHARED_READS = 4  # of a map that every threadgroup of a matvec computes again
 
 _TOO_MANY_BUFFERS = "the kernel would need too many buffers"
 
@@ -55,12 +58,14 @@ class _Fuser:
             self.order.absorb(step, matmuls)
         for step, matmuls in zip(steps, siblings, strict=True):
             self._fuse_epilogues(step, matmuls)
-        self._fuse_normalizations(steps)
+        self._fuse_prologues(steps, is_norm)
         for value in self.storage.stored:
             if isinstance(value, Attention):
                 self._fuse_head_loops(value)
         for step in steps:
             self._fuse_first_rows(step)
+        # Last, since an epilogue computes each element only once.
+        self._fuse_prologues(steps, is_gate)
         for value, reason in self.storage.reasons.items():
             if self._is_alone(value):
                 self.refusals.append(Refusal("inlining", value, reason))
@@ -140,51 +145,98 @@ class _Fuser:
             sections += rest
         return sorted(sections, key=lambda section: matmuls.index(section.matmuls[0]))
 
-    def _fuse_normalizations(self, steps: Sequence[MatmulStep]) -> None:
+    def _fuse_prologues(
+        self, steps: Sequence[MatmulStep], suits: Callable[[Map, Inlined], bool]
+    ) -> None:
+        inlined = self.storage.inlined
         hosts: dict[Map, list[MatmulStep]] = defaultdict(list)
         for step in steps:
-            if operand := normalized_operand(step.matmuls[0], self.storage.inlined):
+            if (operand := stored_operand(step.matmuls[0], inlined)) and suits(operand, inlined):
                 hosts[operand].append(step)
         for operand, readers in hosts.items():
-            if reason := self._fuse_normalization(operand, readers):
-                self.refusals.append(Refusal("prologue", operand, reason))
+            if not self._is_alone(operand):
+                continue
+            for shared in self._shared_maps(operand, readers):
+                if (reason := self._fuse_prologue(operand, shared, readers)) is None:
+                    break
+                self.refusals.append(Refusal("prologue", shared or operand, reason))
 
-    def _fuse_normalization(self, operand: Map, steps: list[MatmulStep]) -> str | None:
+    def _shared_maps(self, operand: Map, steps: list[MatmulStep]) -> list[Map | None]:
+        """What the prologue might have to store for other readers, the best choice first."""
+        if not set(self.storage.readers[operand]) <= {m for step in steps for m in step.matmuls}:
+            return [operand]
+        maps = [x for x in self.storage.reads[operand] if isinstance(x, Map) and self._is_alone(x)]
+        return [*(x for x in maps if is_norm(x, self.storage.inlined)), None]
+
+    def _fuse_prologue(
+        self, operand: Map, shared: Map | None, steps: list[MatmulStep]
+    ) -> str | None:
+        storage, values = self.storage, list(dict.fromkeys([shared or operand, operand]))
         matmuls = [matmul for step in steps for matmul in step.matmuls]
-        is_private = self._is_alone(operand) and set(self.storage.readers[operand]) <= set(matmuls)
-        if not is_private or self.storage.buffers[operand].region is not Region.Arena:
-            return "something other than a matmul reads it too"
-        if not all(self.order.fit_one_kernel([*step.values, operand]) for step in steps):
+        if any(storage.buffers[value].region is not Region.Arena for value in values):
+            return "it is an output too"
+        if not all(self.order.fit_one_kernel([*step.computed, *values]) for step in steps):
             return _TOO_MANY_BUFFERS
-        if any(_reads_beyond_left(matmul, operand, self.storage) for matmul in matmuls):
+        if any(_reads_beyond_left(m, value, storage) for m in matmuls for value in values):
             return "it is also a bias"
-        found = [normalization(step.matmuls[0], operand, self.storage.inlined) for step in steps]
+        if reason := self._why_not_redone(operand, shared, matmuls):
+            return reason
+        own = matmuls if shared is operand else [operand]
+        others = [x for x in storage.readers[shared] if x not in own] if shared else []
+        if any(self.order.reaches(matmuls, self.order.step_of[other]) for other in others):
+            return "another of its readers cannot wait for the matmul"
+        found = [normalization(s.matmuls[0], operand, shared, storage.inlined) for s in steps]
         if reasons := [reason for reason in found if isinstance(reason, str)]:
             return reasons[0]
         for step, prologue in zip(steps, found, strict=True):
             assert not isinstance(prologue, str)
-            step.normalization = prologue
-            self.order.add_host(operand, step)
+            step.normalization = replace(prologue, stores_shared=bool(shared) and step is steps[0])
+            for value in values:
+                self.order.add_host(value, step)
+        self.order.wait_for(others, steps[0])
+        return None
+
+    def _why_not_redone(
+        self, operand: Map, shared: Map | None, matmuls: list[Matmul]
+    ) -> str | None:
+        """A norm that only these matmuls read is always worth it. The rest saves less."""
+        inlined = self.storage.inlined
+        if shared is None and is_norm(operand, inlined):
+            return None
+        if any(isinstance(m, ExpertMatmul) or ix.low(m.tokens) > 1 for m in matmuls):
+            return "the matmul has experts, or never a single row"
+        if ix.high(sum(m.depth * m.columns for m in matmuls)) > self.limits.redoing_weights:
+            return "so many threadgroups would compute it that a dispatch costs less"
+        if shared and not is_norm(shared, inlined):
+            return "something other than a matmul reads it too"
+        if shared and len(self.storage.reads[shared]) > MAX_SHARED_READS:
+            return "it reads too much for every threadgroup to compute it"
         return None
 
     def _fuse_first_rows(self, step: MatmulStep) -> None:
-        for matmul in step.matmuls if isinstance(step.sections[0].columns, int) else ():
-            for loop in self.storage.readers[matmul]:
-                if not isinstance(loop, Map) or not self._is_alone(loop):
-                    continue
-                found = first_row(matmul, step.sections, loop, self.storage.inlined)
-                others = [x for x in self.order.needs(loop) if x is not matmul]
-                if found is None or self.order.reaches(others, step):
-                    continue
-                before = [step.normalization.operand] if step.normalization else []
-                loops = [loop, *(row.loop for row in step.first_rows)]
-                stored = {store.target for section in step.sections for store in section.stores}
-                unbound = [*before, *(set(step.matmuls) - stored)]
-                if self.order.fit_one_kernel([*before, *step.values, *loops], unbound):
-                    step.first_rows.append(found)
-                    self.order.add_host(loop, step)
-                    for other in others:
-                        self.order.wait_for([matmul], self.order.step_of[other])
+        for source in step.values if isinstance(step.sections[0].columns, int) else ():
+            for loop in self.storage.readers[source]:
+                if (
+                    isinstance(source, Matmul | Map)
+                    and isinstance(loop, Map)
+                    and self._is_alone(loop)
+                ):
+                    self._fuse_first_row(step, source, loop)
+
+    def _fuse_first_row(self, step: MatmulStep, source: Matmul | Map, loop: Map) -> None:
+        found = first_row(source, step.sections, loop, self.storage.inlined)
+        others = [x for x in self.order.needs(loop) if x is not source]
+        before = step.normalization.values if step.normalization else []
+        if found is None or set(before) & set(others) or self.order.reaches(others, step):
+            return
+        stored = {store.target for section in step.sections for store in section.stores}
+        private = [x for x in before if step.normalization and x is not step.normalization.shared]
+        unbound = [*private, *(set(step.matmuls) - stored)]
+        if self.order.fit_one_kernel([*before, *step.computed, loop], unbound):
+            step.first_rows.append(found)
+            self.order.add_host(loop, step)
+            for other in others:
+                self.order.wait_for([source], self.order.step_of[other])
 
     def _fuse_head_loops(self, attention: Attention) -> None:
         step = AttentionStep([])

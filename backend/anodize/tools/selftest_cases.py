@@ -231,6 +231,18 @@ def two_formats() -> Case:
     return Case("two formats side by side", function, packed.inputs, weights, reference)
 
 
+def norms_round_a_residual(rows: int) -> Case:
+    """The first matmul computes both norms, and stores the residual for the second."""
+
+    def block(y: Tensor, x: Tensor, gains: Tensor, weight: Tensor) -> Tensor:
+        residual = x + F.rms_norm(y, [2100], gains, 1e-5)
+        hidden = F.linear(F.rms_norm(residual, [2100], eps=1e-5), weight)
+        return residual + F.linear(hidden, weight.T)
+
+    weights = (torch.randn(2100), torch.randn(2100), torch.randn(40, 2100) / 40)
+    return Case("norms round a residual", block, (torch.randn(rows, 2100),), weights)
+
+
 def sampling() -> Case:
     """With a penalty, a temperature, top-k and top-p."""
 
@@ -289,6 +301,7 @@ def cases() -> Iterator[Case]:
     yield experts(torch.float32, 13)
     yield experts(torch.float16, 70)
     yield two_formats()
+    yield norms_round_a_residual(1)
     yield sampling()
     yield from model_sized()
     yield torchao_operator("out variant")
