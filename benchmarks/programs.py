@@ -42,6 +42,7 @@ class Blob:
     data: bytes
     checksum: int
     window: Stretch | None = None
+    is_sparse = False
 
 
 class JobBuilder:

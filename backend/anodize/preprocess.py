@@ -17,7 +17,7 @@ from anodize.lowering.program import lower
 from anodize.passes.fold_scale import FoldScalePass
 from anodize.passes.narrow_states import narrow_states
 from anodize.payload import container
-from anodize.payload.builder import build_program, constant_buffers
+from anodize.payload.builder import build_program, constant_buffers, sparse_buffers
 from anodize.payload.weights import PAGE, Blob, pack_weights
 from anodize.sharing import name_states
 
@@ -61,7 +61,8 @@ class AnodizeBackend(BackendDetails):
         plans = {method: [next(planned) for _ in graphs[method]] for method in graphs}
         _warn_of_slow_paths([p for method in plans for p in plans[method]])
         places = pack_weights(
-            {method: [b for p in plans[method] for b in constant_buffers(p)] for method in plans}
+            {method: [b for p in plans[method] for b in constant_buffers(p)] for method in plans},
+            {b for method in plans for p in plans[method] for b in sparse_buffers(p)},
         )
         return {method: [_result(p, places) for p in plans[method]] for method in plans}
 

@@ -7,6 +7,7 @@ import torch
 from executorch.exir import to_edge
 
 import anodize
+from anodize.pte import read_method
 from tests.support import Function, Loaded, assert_matches, delegate, export, lower
 
 
@@ -281,3 +282,17 @@ def test_a_state_is_narrowed_only_where_no_result_changes(write, is_narrowed):
     for _ in range(4):
         assert torch.equal(loaded(*inputs), model(*inputs))
     assert loaded.explain().state_bytes == 64 * (2 if is_narrowed else 4)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_table_that_is_only_gathered_from_is_not_kept_resident(is_tied):
+    def model(tokens, table, head):
+        return torch.nn.functional.linear(table[tokens], table if is_tied else head)
+
+    module = Function(model, table=torch.randn(4096, 16), head=torch.randn(4096, 16))
+    tokens = torch.tensor([4095, 7])
+    loaded = delegate(module, tokens)
+    assert_matches(loaded(tokens), module(tokens))
+    (program,) = read_method(loaded.data, "forward").partitions
+    sparse = [blob.length for blob in program.blobs if blob.isSparse]
+    assert sparse == ([] if is_tied else [module.table.nbytes])

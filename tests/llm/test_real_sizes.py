@@ -6,6 +6,7 @@ import transformers
 
 from anodize.explain import explain
 from anodize.llm import ExportedModel, Quantization, export_model, quantize
+from anodize.pte import read_method
 from tests.llm.models import VOCABULARY, logits_of, some_tokens, tiny_tokenizer
 from tests.support import relative_error
 
@@ -60,6 +61,8 @@ def test_four_bits_in_float16_match_on_apples_tiles(kind, tmp_path):
         # Per-layer embeddings have 7.9 MB here, of which a token reads one row.
         moved = sum(each.bytes for each in explanation.program if "attention" not in each.label)
         assert moved < explanation.weight_bytes - 5e6
+        (program,) = read_method(path.read_bytes(), "forward").partitions
+        assert sum(blob.length for blob in program.blobs if blob.isSparse) > 5e6
 
     exported, tokens = ExportedModel(path, context=256), some_tokens(35)
     expected = logits_of(model.float(), tokens)

@@ -25,11 +25,25 @@ _CONTEXT_OPERATIONS = (schema.Operation.Context, schema.Operation.Counter)
 
 T = TypeVar("T")
 
+_SPARSE = 64  # a table is this many times the bytes that its dispatch moves in the smallest call
+
 
 def constant_buffers(plan: Plan) -> Iterator[Buffer]:
     """The weights, and the first values of states, that a plan needs stored."""
     for launch in plan.launches:
         yield from (buffer for buffer in launch.bindings if buffer.data is not None)
+
+
+def sparse_buffers(plan: Plan) -> set[Buffer]:
+    """The tables that loops only gather from, such as an embedding that no matmul shares."""
+    dense = {
+        buffer
+        for launch in plan.launches
+        for buffer in launch.bindings
+        if launch.entry != "anodize_loops"
+        or ix.high(buffer.length) < _SPARSE * ix.low(launch.traffic)
+    }
+    return {buffer for buffer in constant_buffers(plan) if buffer.region is Region.Weight} - dense
 
 
 def build_program(
@@ -108,7 +122,13 @@ class _Builder:
                 for check in dict.fromkeys(graph.range_checks)
             ],
             blobs=[
-                _table(schema.BlobT, key=c.key, length=len(c.data), checksum=c.checksum)
+                _table(
+                    schema.BlobT,
+                    key=c.key,
+                    length=len(c.data),
+                    checksum=c.checksum,
+                    isSparse=c.is_sparse,
+                )
                 for c in self.blobs
             ],
             states=states,

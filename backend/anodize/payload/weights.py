@@ -1,7 +1,7 @@
 """Packs constant buffers into the blobs that become ExecuTorch's named data."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +21,7 @@ class Blob:
     data: bytes
     checksum: int
     file: str | None  # the tag of the .ptd that holds it; None for the .pte
+    is_sparse: bool = False  # a call reads only a few rows of each tensor
 
     @property
     def key(self) -> str:
@@ -34,11 +35,14 @@ class _Tensor:
     users: set[str] = field(default_factory=set)
 
 
-def pack_weights(used_by: Mapping[str, Iterable[Buffer]]) -> dict[Buffer, tuple[Blob, int]]:
+def pack_weights(
+    used_by: Mapping[str, Iterable[Buffer]], sparse: Container[Buffer] = ()
+) -> dict[Buffer, tuple[Blob, int]]:
     """Each buffer's blob and offset, given the buffers of each method.
 
     Equal contents are stored once, whatever their names. Tensors share a blob only if the same
-    methods use them, so loading a method loads nothing that it does not need.
+    methods use them, so loading a method loads nothing that it does not need. Those that are
+    `sparse` are kept from the others, so that the runtime need not keep them resident.
     """
     tensors: dict[bytes, _Tensor] = {}
     for method, buffers in used_by.items():
@@ -50,10 +54,11 @@ def pack_weights(used_by: Mapping[str, Iterable[Buffer]]) -> dict[Buffer, tuple[
             tensor.buffers.append(buffer)
             tensor.users.add(method)
 
-    batches: dict[tuple[frozenset[str], str | None], list[list[_Tensor]]] = defaultdict(list)
+    batches: dict[tuple[frozenset[str], str | None, bool], list[list[_Tensor]]] = defaultdict(list)
     room: dict[object, int] = defaultdict(int)
     for tensor in tensors.values():
-        kind = (frozenset(tensor.users), tensor.buffers[0].file)
+        is_sparse = all(buffer in sparse for buffer in tensor.buffers)
+        kind = (frozenset(tensor.users), tensor.buffers[0].file, is_sparse)
         if not batches[kind] or len(tensor.data) > room[kind]:
             batches[kind].append([])
             room[kind] = BLOB_TARGET
@@ -61,15 +66,17 @@ def pack_weights(used_by: Mapping[str, Iterable[Buffer]]) -> dict[Buffer, tuple[
         room[kind] -= aligned(len(tensor.data))
 
     places: dict[Buffer, tuple[Blob, int]] = {}
-    for (_, file), batch_list in batches.items():
+    for (_, file, is_sparse), batch_list in batches.items():
         for batch in batch_list:
-            places |= _pack_blob(batch, file)
+            places |= _pack_blob(batch, file, is_sparse)
             if batch is not batch_list[-1]:
                 trim_heap()
     return places
 
 
-def _pack_blob(tensors: list[_Tensor], file: str | None) -> dict[Buffer, tuple[Blob, int]]:
+def _pack_blob(
+    tensors: list[_Tensor], file: str | None, is_sparse: bool
+) -> dict[Buffer, tuple[Blob, int]]:
     pieces: list[bytes | memoryview] = []
     offsets: dict[Buffer, int] = {}
     length = 0
@@ -86,5 +93,5 @@ def _pack_blob(tensors: list[_Tensor], file: str | None) -> dict[Buffer, tuple[B
         for buffer in tensor.buffers:
             assert buffer.data is not None
             buffer.data = tensor.data.view(buffer.data.dtype).reshape(buffer.data.shape)
-    blob = Blob(data, checksum(data), file)
+    blob = Blob(data, checksum(data), file, is_sparse)
     return {buffer: (blob, offset) for buffer, offset in offsets.items()}
