@@ -353,6 +353,24 @@ def test_a_saved_file_holds_nothing_of_a_discarded_turn(model, tmp_path, goes_on
     assert say(restored, "b") == say(Conversation(model, messages=restored.messages[:-2]), "b")
 
 
+def test_a_saved_file_holds_nothing_of_a_tool_call_that_was_changed(model, tmp_path):
+    model.tokenizer.chat_template = TOOL_TEMPLATE
+
+    def saved(secret, hides):
+        call = {"function": {"name": "add", "arguments": {"a": secret, "b": 2}}}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        conversation = Conversation(model, messages=[answer], tools=[add])
+        say(conversation, "a", 1)
+        if hides:
+            conversation.messages[0]["tool_calls"][0]["function"]["arguments"]["a"] = 0
+        conversation.save(tmp_path / "saved")
+        return (tmp_path / "saved").read_bytes()
+
+    script(model, "b")
+    assert saved(7, hides=True) == saved(8, hides=True)
+    assert len(saved(7, hides=False)) > len(saved(7, hides=True))
+
+
 def test_a_call_is_not_made_from_reasoning_that_the_template_opened():
     prompt, tokenizer = "assistant\n<think>\n", tiny_tokenizer()
     assert find_calls(f"Perhaps {CALL}", prompt, TOOLS, tokenizer) == (f"Perhaps {CALL}", [])

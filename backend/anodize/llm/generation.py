@@ -1,5 +1,6 @@
 """A conversation in text, above the engine's conversation in tokens."""
 
+import copy
 import functools
 import threading
 import weakref
@@ -83,8 +84,8 @@ class Conversation:
         self.messages = checked([*opening, *messages])
         self._prompter.check_template_shows(self.messages)
         self._session = Session(model.engine)
-        # The texts and images that the engine was last given.
-        self._cached: list[Any] = []
+        # The messages that the engine was last given.
+        self._cached: list[Message] = []
         self._cancelled = threading.Event()
         self.tool_calls: list[ToolCall] = []
         self.statistics = Statistics()
@@ -129,7 +130,7 @@ class Conversation:
             tokens = self._prompter.encode(messages)
 
         self._start(messages, tokens, old_turns, max_tokens)
-        self._cached = _texts(messages)
+        self._cached = _snapshot(messages)
         self.tool_calls = []
         statistics = self.statistics = Statistics()
         answer: Message = {"role": "assistant", "content": ""}
@@ -173,7 +174,7 @@ class Conversation:
 
         If a message was deleted or changed since the latest reply, the cache is emptied first.
         """
-        if _texts(self.messages)[: len(self._cached)] != self._cached:
+        if self.messages[: len(self._cached)] != self._cached:
             self._session, self._cached = Session(self._model.engine), []
         self._session.save(path, to_note(self.messages))
 
@@ -185,7 +186,7 @@ class Conversation:
         self.statistics = Statistics()
 
     def _keep(self, messages: list[Message]) -> None:
-        self.messages, self._cached = messages, _texts(messages)
+        self.messages, self._cached = messages, _snapshot(messages)
 
     def _with(self, prompt: Iterable[Mapping[str, Any]]) -> list[Message]:
         if not (added := checked(prompt)):
@@ -265,5 +266,9 @@ class Conversation:
             answer.update(content=prose, tool_calls=[call.in_message() for call in self.tool_calls])
 
 
-def _texts(messages: list[Message]) -> list[Any]:
-    return [(message["content"], *message.get(IMAGES, ())) for message in messages]
+def _snapshot(messages: list[Message]) -> list[Message]:
+    """A deep copy that is quick enough to make at every token."""
+    return [
+        {key: x if isinstance(x, str) else copy.deepcopy(x) for key, x in message.items()}
+        for message in messages
+    ]
