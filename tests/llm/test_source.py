@@ -151,3 +151,20 @@ def test_text_is_split_as_the_checkpoints_tokenizer_json_says(tmp_path):
     tiny_model().config.save_pretrained(tmp_path)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)("\n\n1").input_ids == [1, 1, 2]
     assert source.load_tokenizer(str(tmp_path))("\n\n1").input_ids == [3, 2]
+
+
+def test_a_splitting_that_the_wrong_class_saved_is_not_taken_for_the_models(tmp_path):
+    """Qwen3.5 names Qwen2's class, which splits a word at each combining mark."""
+    vocabulary = {piece: id for id, piece in enumerate(pre_tokenizers.ByteLevel.alphabet())}
+    saved = transformers.Qwen2Tokenizer(vocabulary, [])
+    transformers.Qwen3_5Config().save_pretrained(tmp_path)
+
+    def words():
+        saved.save_pretrained(tmp_path)
+        splitting = source.load_tokenizer(str(tmp_path)).backend_tokenizer.pre_tokenizer
+        return len(splitting.pre_tokenize_str("नमस्ते"))
+
+    assert words() == 1
+    steps = [pre_tokenizers.FixedLength(1), pre_tokenizers.ByteLevel(use_regex=False)]
+    saved.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    assert words() == 6

@@ -233,6 +233,25 @@ def test_what_cannot_take_images_exports_its_text_model(
     assert "images" not in exports[0]
 
 
+def test_text_is_split_as_the_checkpoints_tokenizer_json_says(tmp_path, monkeypatch):
+    """SmolVLM names GPT-2's class, which lacks its step for digits."""
+
+    def change(name, **entries):
+        path = tmp_path / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | entries))
+
+    pictures.save_checkpoint(tmp_path)
+    digits = {"type": "Digits", "individual_digits": True}
+    words = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    change("tokenizer.json", pre_tokenizer={"type": "Sequence", "pretokenizers": [digits, words]})
+    change("tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token="<end>")
+    exports = []
+    monkeypatch.setattr(tasks.vision.llm, "export_model", lambda *_, **x: exports.append(x))
+    tasks.export_model(tmp_path, tmp_path / "x.pte")
+    splitting = exports[0]["tokenizer"].backend_tokenizer.pre_tokenizer
+    assert [piece for piece, _ in splitting.pre_tokenize_str("12")] == ["1", "2"]
+
+
 @pytest.mark.slow
 def test_a_file_without_its_encoder_says_why(anodize_command, tmp_path, caplog):
     folder = pictures.save_checkpoint(tmp_path / "private")

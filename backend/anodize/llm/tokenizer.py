@@ -4,8 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.models.auto.tokenization_auto import (
+    get_tokenizer_config,
+    tokenizer_class_from_name,
+)
 from transformers.utils import cached_file
 
 from anodize.llm.prompts import control_tokens
@@ -15,18 +19,39 @@ _PLAIN_CLASS = "PreTrainedTokenizerFast"
 
 
 def read_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    return with_own_splitting(AutoTokenizer.from_pretrained(name, trust_remote_code=False), name)
+
+
+def with_own_splitting(tokenizer: PreTrainedTokenizerBase, name: str) -> PreTrainedTokenizerBase:
     """transformers gives a byte-level tokenizer the splitting that is usual for its class. A model
     was trained with that of its tokenizer.json, which may have more steps, such as one for digits.
     """
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     path = cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
-    if path and tokenizer.is_fast:
+    if path and tokenizer.is_fast and type(tokenizer) is not PreTrainedTokenizerFast:
         own = Tokenizer.from_file(path)
-        steps = own.pre_tokenizer if isinstance(own.pre_tokenizer, pre_tokenizers.Sequence) else ()
-        if any(isinstance(step, pre_tokenizers.ByteLevel) for step in steps):
+        splitting = _splitting(own)
+        steps = splitting.get("pretokenizers", ())
+        is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
+        if is_byte_level and splitting != _overruled_splitting(tokenizer, name):
             backend = tokenizer.backend_tokenizer
             backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
     return tokenizer
+
+
+def _overruled_splitting(tokenizer: PreTrainedTokenizerBase, name: str) -> dict[str, Any] | None:
+    """That of the class which the checkpoint names, if transformers knows it to be the wrong one.
+
+    Whoever saved the tokenizer through that class wrote its splitting over the model's own.
+    """
+    named = tokenizer_class_from_name(get_tokenizer_config(name).get("tokenizer_class") or "")
+    if named and issubclass(named, PreTrainedTokenizerFast) and not isinstance(tokenizer, named):
+        return _splitting(named.from_pretrained(name).backend_tokenizer)
+    return None
+
+
+def _splitting(tokenizer: Tokenizer) -> dict[str, Any]:
+    step = tokenizer.pre_tokenizer
+    return {} if step is None else json.loads(step.__getstate__())
 
 
 def config_of(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from anodize.llm.export import DEFAULT_CHUNK, lengths
 from anodize.llm.images import LONGEST_SIDE, ImageText
 from anodize.llm.memory import collect_garbage
 from anodize.llm.prompts import control_tokens
+from anodize.llm.tokenizer import with_own_splitting
 from anodize.ops.resample import resample
 from anodize.tasks import image_calibration, image_checks
 from anodize.tasks.encoders import Mixed
@@ -98,7 +99,7 @@ class _Encoder:
         job.progress("Checking the image encoder", 0, None)
         with blaming_input("its processor cannot be loaded"):
             processor = AutoProcessor.from_pretrained(job.name, trust_remote_code=False)
-            self.tokenizer = processor.tokenizer
+            self.tokenizer = with_own_splitting(processor.tokenizer, job.name)
             self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
         with blaming_input("its processor fails on an image"):
             settings, rule, example = self._read(processor)
