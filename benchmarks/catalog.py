@@ -3,7 +3,7 @@
 from dataclasses import replace
 from fnmatch import fnmatch
 
-from benchmarks import autocast, formats, integer, modules, routes, tasks
+from benchmarks import autocast, formats, integer, modules, routes, tasks, vision
 from benchmarks.cases import Case, DecoderCase, KernelCase
 from benchmarks.families import Gemma4, Lfm2, Mixture, Qwen35
 from benchmarks.generation import VerifyingCase, sampler_cases
@@ -84,6 +84,7 @@ def _full() -> list[Case]:
         *formats.cases(COLD_BYTES),
         *modules.CASES,
         *tasks.CASES,
+        *vision.CASES,
         *integer.CASES,
         *autocast.CASES,
         *routes.CASES,
@@ -110,6 +111,7 @@ def _smoke() -> list[Case]:
         *(DecoderCase(model, (40,), chunk=32) for model in others),
         *modules.SMOKE_CASES,
         *tasks.SMOKE_CASES,
+        *vision.SMOKE_CASES,
         *integer.SMOKE_CASES,
         *routes.SMOKE_CASES,
     ]

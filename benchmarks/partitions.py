@@ -22,6 +22,7 @@ from torch.export import ExportedProgram
 import anodize
 import anodize.ops.sample  # a kept partition names its operators, which must then be known
 from anodize.native import BACKEND_ID
+from anodize.tasks.job import UNVERIFIED
 from benchmarks.cases import Case, Exported, ModuleCase
 from benchmarks.noise import Stretch
 
@@ -80,7 +81,9 @@ class _Partitioner(anodize.AnodizePartitioner):
 
 
 def _lower(exported: Exported) -> bytes:
-    edge = to_edge_transform_and_lower(exported.program, partitioner=[_Partitioner(strict=True)])
+    edge = to_edge_transform_and_lower(
+        exported.program, partitioner=[_Partitioner(strict=True)], compile_config=UNVERIFIED
+    )
     [lowered] = get_lowered_backend_modules(edge.exported_program().graph_module)
     program = lowered.original_module
     [method] = edge.to_executorch().executorch_program.execution_plan

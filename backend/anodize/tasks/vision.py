@@ -96,15 +96,15 @@ class _Encoder:
             raise InputError("an image encoder cannot be read from a quantized or converted model")
         limit = source.position_limit(job.config) or _DEFAULT_CONTEXT
         self.context = job.context or min(_DEFAULT_CONTEXT, limit)
-        job.progress("Checking the image encoder", 0, None)
         with blaming_input("its processor cannot be loaded"):
             processor = AutoProcessor.from_pretrained(job.name, trust_remote_code=False)
             self.tokenizer = with_own_splitting(processor.tokenizer, job.name)
             self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
         with blaming_input("its processor fails on an image"):
             settings, rule, example = self._read(processor)
-        model = _load(job)
         self._radius = radius_of(settings)
+        model = _load(job)
+        job.progress("Checking the image encoder", 0, None)
         self._viewer = viewer = Viewer(model.base_model, rule, settings, example)
         with blaming_input("its processor fails on an image"):
             text = self._text(processor, rule)
