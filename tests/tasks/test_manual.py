@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import soundfile
 
-from tests.tasks import recordings, sentences
+from tests.tasks import pictures, recordings, sentences
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/tasks.md").read_text()
@@ -18,6 +18,8 @@ def test_the_examples_run_in_order_with_tiny_models(anodize_command, tmp_path, m
     sentences.save_checkpoint(tmp_path / "sentence-transformers/all-MiniLM-L6-v2")
     recordings.save_checkpoint(tmp_path / "openai/whisper-tiny")
     soundfile.write("talk.mp3", recordings.sound(1.5), recordings.RATE)
+    pictures.save_checkpoint(tmp_path / "HuggingFaceTB/SmolVLM-256M-Instruct")
+    pictures.picture(0, 60, 20).save("photo.jpg")
     names = {}
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", PAGE, re.DOTALL):
         if language == "python":
@@ -29,10 +31,13 @@ def test_the_examples_run_in_order_with_tiny_models(anodize_command, tmp_path, m
             assert result.status == 0, f"{line}\n{result.err}"
     assert -1 < names["similarity"] < 1
     assert names["transcript"].text
+    assert names["description"]
+    assert names["conversation"].statistics.reused_tokens > 50
 
 
 def test_the_swift_tests_hold_the_swift_examples():
-    tests = (ROOT / "swift/Tests/AnodizeTests/TaskTests.swift").read_text().split()
+    files = (ROOT / "swift/Tests/AnodizeTests").glob("*Tests.swift")
+    tests = "".join(map(Path.read_text, files)).split()
     examples = re.findall(r"```swift\n(.*?)```", PAGE, re.DOTALL)
     assert examples
     for example in examples:

@@ -286,6 +286,19 @@ def test_a_quantized_file_stays_near(kind, options, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_encoder_with_large_activations_stays_within_float16(tmp_path):
+    original = Original(pictures.save_checkpoint(tmp_path))
+    layer = original.model.model.vision_model.encoder.layers[0].mlp
+    for linear in (layer.fc1, layer.fc2):
+        linear.weight.data *= 1000
+    original.model.save_pretrained(tmp_path)
+    tasks.export_model(tmp_path, tmp_path / "x.pte", None, target="cpu")
+    tokens, expected = original.logits([user(QUESTION, WIDE)])
+    logits = ExportedModel(tmp_path / "x.pte").next_logits(tokens, [WIDE])
+    assert relative_error(logits, expected) < 1e-2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_5", "gemma4"])
 def test_images_add_no_dispatch_to_a_step(kind, tmp_path):
     folder, counts = pictures.save_checkpoint(tmp_path, kind), []

@@ -24,6 +24,7 @@ from anodize.llm.image_tokens import ImageTokens
 from anodize.llm.images import IMAGES, Image, ImageText
 from anodize.llm.prompts import PromptEncoder
 from anodize.llm.ranges import RangeWatcher
+from anodize.tasks.image_calibration import picture
 from anodize.tasks.image_rule import ImageRule
 from anodize.tasks.image_viewer import Viewer
 
@@ -114,7 +115,7 @@ def run_sample(
     """`limit` is the context."""
     # On a grid, rows and columns must differ for their positions to be told apart.
     sizes = [(3 * rule.cell, 2 * rule.cell)] if rule.cell else rule.examples()
-    image = noise(*min(sizes, key=lambda size: sum(rule.plan(*size).view_tokens)))
+    image = picture(0, *min(sizes, key=lambda size: sum(rule.plan(*size).view_tokens)))
     inputs = _own_inputs(processor, PIL.Image.fromarray(image.numpy()))
     tokens = inputs["input_ids"]
     question = {"role": "user", "content": _QUESTION, IMAGES: [Image.of(image.numpy())]}

@@ -52,7 +52,8 @@ def export_model(job: Job, output: Path, text_only: bool, **options: Any) -> lis
     try:
         if text_only:
             raise InputError("--text-only was given")
-        encoder = _Encoder(job, options.get("chunk"))
+        with blaming_input("its image encoder cannot be used"):
+            encoder = _Encoder(job, options.get("chunk"))
         options |= {"tokenizer": encoder.tokenizer, "images": encoder}
         options |= {"context": encoder.context, "chunk": encoder.chunk}
     except InputError as cause:
@@ -111,7 +112,9 @@ class _Encoder:
         with blaming_input("its own code fails on an image"):
             sample = image_checks.run_sample(model, processor, rule, text, self.context)
         self.tokens = sample.kind
-        self.text_scales = sample.ranges.scales(job.dtype)
+        of_text = {*model.get_decoder().modules(), model.get_output_embeddings()}
+        scales = sample.ranges.scales(job.dtype).items()
+        self.text_scales = {name: x for name, x in scales if model.get_submodule(name) in of_text}
         is_block = bool(self.tokens.sees_ahead_in)
         self.chunk = _chunk(chunk, self.context, rule.view_tokens if is_block else 0)
         with blaming_input("its language model cannot be given an image's features"):
