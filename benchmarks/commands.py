@@ -1,6 +1,6 @@
-"""`anodize embed` and `anodize transcribe` by the wall clock, whole and by stage.
+"""`anodize embed`, `transcribe` and `generate --image` by the wall clock, whole and by stage.
 
-The speech is espeak-ng's. benchmarks/tasks.py has the GPU's part of each stage.
+The speech is espeak-ng's. benchmarks/tasks.py and vision.py have the GPU's part of each stage.
 """
 
 import pydoc_data.topics
@@ -8,15 +8,21 @@ import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from anodize import tasks
+import PIL.Image
+
+from anodize import llm, tasks
 from anodize.tasks import audio
+from benchmarks import image_quality
 from benchmarks.host import COMMAND
 from benchmarks.results import Record, Results
 
 _SENTENCES = " ".join(pydoc_data.topics.topics["objects"].split()[4:]).split(". ") * 4
+_QUESTION = "What is this?"
+_REPLY_TOKENS = 16
 
 
 def measure_commands(results: Results, folder: Path) -> None:
@@ -26,6 +32,8 @@ def measure_commands(results: Results, folder: Path) -> None:
         results.add("commands", f"`embed`, {name}", partial(_embed, folder, count))
     for name, count in {"one sentence": 1, "ten sentences": 10}.items():
         results.add("commands", f"`transcribe`, {name}", partial(_transcribe, folder, count))
+    for name, size in {"small": (640, 480), "large": (4032, 3024)}.items():
+        results.add("commands", f"`generate --image`, {name}", partial(_describe, folder, size))
 
 
 def _embed(folder: Path, count: int) -> Record:
@@ -51,6 +59,18 @@ def _transcribe(folder: Path, count: int) -> Record:
     _timed(figures, "model", transcriber.transcribe, samples)
     _timed(figures, "whole", _run, "", "transcribe", path, speech)
     return figures | {"input": f"{len(samples) / transcriber.sample_rate:.0f} s"}
+
+
+def _describe(folder: Path, size: tuple[int, int]) -> Record:
+    path, photo = image_quality.untiled_export(folder), folder / "photo.jpg"
+    PIL.Image.open(str(files("skimage.data") / "coffee.png")).resize(size).save(photo)
+    figures: Record = {"input": f"{size[0]} by {size[1]}"}
+    image = _timed(figures, "read", llm.Image.of, photo)
+    conversation = llm.Conversation(_timed(figures, "load", llm.ExportedModel, path))
+    _timed(figures, "model", list, conversation.reply(_QUESTION, _REPLY_TOKENS, images=[image]))
+    options = ("--image", photo, "--max-tokens", str(_REPLY_TOKENS))
+    _timed(figures, "whole", _run, "", "generate", path, _QUESTION, *options)
+    return figures
 
 
 def _exported(name: str, folder: Path) -> Path:

@@ -1,12 +1,15 @@
-"""Usage: python -m benchmarks.image_quality [FILE]
+"""Usage: python -m benchmarks.image_quality [--file]
 
 What quantizing SmolVLM's image encoder costs, with its language model in float32, or else what a
-whole exported file costs. Each is scored on the float32 model's own descriptions of photographs.
+whole default file costs. Each is scored on the float32 model's own descriptions of photographs.
+An image is seen as one view, with no tiles, since the CPU executor takes a minute for each.
 """
 
 import copy
 import sys
+import tempfile
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import PIL.Image
@@ -14,6 +17,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from anodize import tasks
 from anodize.llm import ExportedModel, Quantization
 from anodize.llm.float32 import Float32Math
 from anodize.llm.progress import silent
@@ -24,6 +28,7 @@ from anodize.tasks.image_viewer import Viewer
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _PHOTOS = ("page.png", "chelsea.png", "astronaut.png", "coffee.png", "rocket.jpg", "camera.png")
 _REPLY_TOKENS = 64
+_EXPORTS = Path(__file__).parents[1] / "build/benchmarks/cache/exports"
 # Each with the bits to a weight that calibration may spend.
 _ENCODERS = {
     "plain, 8 bits": (Quantization(8, calibrated=False), 0),
@@ -32,6 +37,18 @@ _ENCODERS = {
     "calibrated, 6.5 bits": (Quantization(), 6.5),
     "calibrated, 4.5 bits": (Quantization(), 4.5),
 }
+
+
+def untiled_export(folder: Path) -> Path:
+    """The default export, which is kept in `folder`, with the processor's tiles turned off."""
+    path = folder / "smolvlm-untiled.pte"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as source:
+            AutoModelForImageTextToText.from_pretrained(MODEL).save_pretrained(source)
+            AutoProcessor.from_pretrained(MODEL, do_image_splitting=False).save_pretrained(source)
+            tasks.export_model(source, path)
+    return path
 
 
 def _described(
@@ -60,9 +77,8 @@ def _scored(pairs: list[tuple[Tensor, Tensor]]) -> str:
     return f"KL {divergence:.4f}, top-1 agreement {agreement:.1%} over {len(ours)} tokens"
 
 
+@torch.no_grad()
 def _score_encoders(model: Any, processor: Any) -> None:
-    """On the view of the whole image alone, which spares twelve tiles."""
-    processor.image_processor.do_image_splitting = False
     described = [_described(model, processor, photo) for photo in _PHOTOS]
     text_model, model.model.text_model = model.model.text_model, None
     for name, (settings, bits) in _ENCODERS.items():
@@ -94,12 +110,11 @@ def _score_file(model: Any, processor: Any, exported: ExportedModel) -> None:
     print(f"{exported.path.stat().st_size / 1e6:.1f} MB, {_scored(pairs)}")
 
 
-@torch.no_grad()
 def main() -> None:
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(MODEL)
-    if len(sys.argv) > 1:
-        _score_file(model, processor, ExportedModel(sys.argv[1]))
+    processor = AutoProcessor.from_pretrained(MODEL, do_image_splitting=False)
+    if "--file" in sys.argv:
+        _score_file(model, processor, ExportedModel(untiled_export(_EXPORTS)))
     else:
         _score_encoders(model.requires_grad_(False), processor)
 

@@ -201,8 +201,11 @@ def save_checkpoint(folder, kind="idefics3"):
     config.image_token_id = IMAGE
     model = hf.AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
     # Many start at a zero or a one that hides their effect.
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         parameter += 0.1 * torch.randn_like(parameter)
+        # Gemma 4 does not scale its scores, and learns small gains instead.
+        if kind == "gemma4" and "q_norm" in name:
+            parameter *= 32**-0.5
     # With these suppressed, a reply goes on until its limit, and is text.
     model.generation_config.suppress_tokens = [0, 1, *range(IMAGE, VOCABULARY)]
     model.save_pretrained(folder)

@@ -49,7 +49,8 @@ class ImageTokens:
     def entering(self, model: PreTrainedModel, call: Call, marks: Tensor) -> Iterator[None]:
         rows = torch.arange(call.positions.shape[0]).clamp(max=marks.shape[0] - 1)
         sizes = [self.hidden_size] * (1 + self.deep_layers) + [1, 1, 3, MARKS - 5]
-        features, *deep, is_image, ahead, offsets, _ = marks[rows].split(sizes, dim=1)
+        # Each part is looked up apart, by the kernel that reads it.
+        features, *deep, is_image, ahead, offsets, _ = (x[rows] for x in marks.split(sizes, dim=1))
         call.ahead = dict.fromkeys(self.sees_ahead_in, ahead.long())
 
         def enter(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
