@@ -299,11 +299,11 @@ def test_an_encoder_with_large_activations_stays_within_float16(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["idefics3", "qwen3_5", "gemma4"])
-def test_images_add_no_dispatch_to_a_step(kind, tmp_path):
+@pytest.mark.parametrize(("kind", "more"), [("idefics3", 0), ("qwen3_5", 1), ("gemma4", 0)])
+def test_only_a_grid_of_positions_adds_a_dispatch_to_a_step(kind, more, tmp_path):
     folder, counts = pictures.save_checkpoint(tmp_path, kind), []
     for text_only in (False, True):
         plain = Quantization(4, calibrated=False)
         tasks.export_model(folder, tmp_path / "x.pte", plain, text_only=text_only)
         counts.append(explain((tmp_path / "x.pte").read_bytes(), "step", 1, 100).dispatches)
-    assert counts[0] == counts[1]
+    assert counts[0] == counts[1] + more
