@@ -12,6 +12,7 @@ from anodize.explain import explain
 from anodize.llm import Conversation, ExportedModel, Image, InputError, Quantization, Sampler
 from anodize.llm.engine import Session
 from anodize.tasks.image_rule import rule_of
+from tests.simulator.metal import INTERNAL, simulator
 from tests.support import relative_error
 from tests.tasks import pictures
 from tests.tasks.pictures import IMAGE, Original, picture, user
@@ -184,6 +185,15 @@ def test_the_engine_refuses_a_prompt_that_does_not_fit_its_images(model, origina
         with pytest.raises(InputError, match=cause):
             model.next_logits(prompt, [WIDE])
     assert relative_error(model.next_logits(tokens, [WIDE]), expected) < 1e-4
+
+
+@pytest.mark.parametrize("nth", [1, 9, 12])
+def test_a_fault_while_an_image_is_read_loses_nothing(nth, model, original):
+    conversation = Conversation(model)
+    simulator().anodize_simulator_fail_command_buffer(nth, INTERNAL)
+    with pytest.raises(InputError, match="the GPU failed"):
+        answer(conversation, QUESTION, WIDE)
+    assert answer(conversation, QUESTION, WIDE) == original.reply([user(QUESTION, WIDE)], 8)
 
 
 def test_executorchs_runner_still_has_its_method(exported):

@@ -205,7 +205,9 @@ class Session:
     def show(self, images: list["Image"]) -> None:
         """Those of the prompts to come."""
         if images != self._images:
-            shown = (_Image * len(images))(*((x.pixels, Size(x.width, x.height)) for x in images))
+            shown = (_Image * len(images))(
+                *(_Image(x.pixels, Size(x.width, x.height)) for x in images)
+            )
             check(self._call("show", shown, c_size_t(len(images))))
             # The engine holds only the addresses of the pixels.
             self._images = images

@@ -54,7 +54,8 @@ def layouts_of(
     processor: ProcessorMixin, viewer: Viewer, radius: int, token: str
 ) -> dict[str, list[str]]:
     """`ImageText.layouts`, from images whose views are checked on the way."""
-    rule, layouts = viewer.rule, {}
+    rule = viewer.rule
+    layouts: dict[str, list[str]] = {}
     side = int(1.3 * (rule.most_area or 256**2) ** 0.5)
     for width, height in [*rule.examples(), (31, 57), (side, side * 3 // 4)]:
         image, plan = noise(width, height), rule.plan(width, height)
