@@ -32,8 +32,10 @@ def main() -> list[str]:
         parser.error(f"the cases are {', '.join(case.name for case in subjects.cases())}")
 
     ours: dict[str, dict[subjects.Subject, list[str]]] = {}
+    partitions = subjects.partitions_in(_FOLDER)
     for case in cases:
-        graph = subjects.graph_of(case, _FOLDER / "partitions")
+        print(f"Planning {case.name}", flush=True)
+        graph = subjects.graph_of(case, partitions)
         for gpu in options.gpu or APPLE_ROWS:
             for subject in subjects.ours(graph, APPLE_ROWS[gpu]):
                 ours.setdefault(case.name, {}).setdefault(subject, []).append(gpu)

@@ -48,6 +48,8 @@ def optimized(kernel: Kernel, threads: tuple[int, int, int], folder: Path) -> st
     code = run([*_clang(kernel.fast_math), *action], _translated(kernel))
     # The simulator's own records of a kernel's arguments.
     code = re.sub(r"(?m)^@llvm\.(compiler\.)?used = .*", "", code)
+    # LLVM does not infer the address space of a volatile access.
+    code = re.sub(r"(atomicrmw|atomic|cmpxchg(?: weak)?) volatile", r"\1", code)
     code = run([*_OPT, *_FIRST.split()], code.replace(_UNROLL, _UNROLL_LATER))
     return run([*_OPT, _SECOND], code.replace(_UNROLL_LATER, _UNROLL))
 

@@ -1,7 +1,9 @@
 """The kernels to inspect: all those of the benchmark's models, and ours beside MLX's."""
 
+import hashlib
 import math
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -9,6 +11,7 @@ from pathlib import Path
 
 from torch import nn
 
+import anodize
 from anodize.ir import index as ix
 from anodize.ir.graph import Graph
 from anodize.kernels.devices import SIMD_WIDTH, Device
@@ -24,6 +27,7 @@ from benchmarks.noise import Stretch
 from benchmarks.partitions import partition_of
 from benchmarks.work import GROUP, Attention, Linear, Model
 
+_AFTER_PARTITIONING = ("schedule", "kernels", "payload", "tools")
 _SIDE = 4096
 _HEAD_SIZES = (64, 128, 256)
 _MLX_PREFETCHED_KEYS = 4
@@ -102,6 +106,20 @@ def work_of(case: Case) -> Linear | Attention | None:
     if isinstance(case, formats.FormatCase):
         return Linear(case.depth, case.columns, case.fields[0])
     return case.work if isinstance(case, KernelCase) else None
+
+
+def partitions_in(folder: Path) -> Path:
+    """Where to keep them. They are dropped when any code changes that runs before the compiler."""
+    sources = [
+        *Path(anodize.__file__).parent.rglob("*.py"),
+        *Path(catalog.__file__).parent.glob("*.py"),
+    ]
+    earlier = sorted(path for path in sources if path.parent.name not in _AFTER_PARTITIONING)
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in earlier)).hexdigest()
+    current = folder / f"partitions-{digest[:8]}"
+    for outdated in set(folder.glob("partitions*")) - {current}:
+        shutil.rmtree(outdated)
+    return current
 
 
 def graph_of(case: Case, folder: Path) -> Graph:
