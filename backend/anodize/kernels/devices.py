@@ -83,6 +83,7 @@ class Device:
     # A mixture of experts, by how many tokens an expert gets on average:
     unsorted_pairs: int  # up to this many, each token reads its experts by itself
     thin_pairs: int  # up to this many, the sorted tokens take the thin kernel
+    expert_prefetched_bits: int  # in place of `prefetched_bits`
     expert_tile_rows: tuple[int, int]  # the second if a chunk can fill it; shapes the source
 
     few_queries: int  # up to this many, attention takes one query at a time
@@ -168,6 +169,7 @@ APPLE = Device(
     tall_tile_depth=2048,
     unsorted_pairs=2,
     thin_pairs=16,
+    expert_prefetched_bits=0,
     expert_tile_rows=(32, 64),
     few_queries=8,
     attention_threads=256,
@@ -220,6 +222,7 @@ NVIDIA = replace(
     stage_bytes=32 << 10,
     prefetched_bits=8,
     prefetching_tile=NEVER,
+    expert_prefetched_bits=8,
     tensor_tile=None,
     split_threads=256,
     attention_team=8,

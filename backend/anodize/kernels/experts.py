@@ -181,8 +181,11 @@ class _SortedOperands(_ChosenOperands):
 
     def __init__(self, step: MatmulStep, planning: Planning, table: _Sorted) -> None:
         def within_tile(device: Device) -> Device:
-            tiles = tuple(tile for tile in device.matmul_tiles if tile.rows <= table.tile_rows)
-            return replace(device, matmul_tiles=tiles or device.matmul_tiles)
+            # Finding a tile's rows takes registers, which a larger tile's sums would need.
+            fits = (t for t in device.matmul_tiles if t.rows * t.columns <= device.prefetching_tile)
+            tiles = tuple(tile for tile in fits if tile.rows <= table.tile_rows)
+            bits = device.expert_prefetched_bits
+            return replace(device, matmul_tiles=tiles or device.matmul_tiles, prefetched_bits=bits)
 
         super().__init__(step, replace(planning, target=planning.target.changed(within_tile)))
         chosen = self.chosen
