@@ -58,8 +58,8 @@ def round_with_compensation(
     def round_rows(rows: Tensor) -> list[Tensor]:
         grid = _search_grid(rows, importance, format)
         storage = Storage.around(*grid, format, dtype)
-        codes, *chosen = in_order(rows, *(x[None] for x in storage.nearest(*grid)))
-        return [codes, *storage.parts(*_refit(rows, codes, *chosen, hessian, storage))]
+        codes, scales, offsets = in_order(rows, *(x[None] for x in storage.nearest(*grid)))
+        return [codes, *storage.parts(*_refit(rows, codes, scales, offsets, hessian, storage))]
 
     def round_rows_with_nibbles(rows: Tensor) -> list[Tensor]:
         groups = rows.unflatten(1, (-1, format.group))

@@ -18,5 +18,5 @@ class Workload(Protocol):
         It may leave out the end of the passage, which then counts for nothing.
         """
 
-    def run(self, passages: Tensor) -> None:
+    def run(self, passages: Tensor) -> object:
         """One forward pass over them all."""
