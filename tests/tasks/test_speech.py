@@ -1,4 +1,5 @@
 import difflib
+import io
 import re
 import subprocess
 
@@ -159,6 +160,52 @@ def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path):
     data = path.read_bytes()
     path.write_bytes(data[:40] + (0x7FFFF000).to_bytes(4, "little") + data[44:])
     assert len(audio.read(path, RATE)) == RATE
+
+
+def saved(samples, format, **options):
+    soundfile.write(file := io.BytesIO(), samples, RATE, format=format, **options)
+    return file.getvalue()
+
+
+def read(tmp_path, data):
+    (tmp_path / "recording").write_bytes(data)
+    return audio.read(tmp_path / "recording", RATE)
+
+
+# Longer than a block of the reader's. Its first frames are its largest.
+HISS_AND_TONE = np.r_[np.random.default_rng(0).normal(0, 0.2, RATE), np.sin(np.r_[: 17 * RATE]) / 3]
+
+
+def test_a_long_mp3_has_no_gaps(tmp_path):
+    data = saved(HISS_AND_TONE, "MP3")
+    assert abs(read(tmp_path, data) - soundfile.read(io.BytesIO(data))[0]).max() < 1e-6
+
+
+def test_an_mp3_with_no_index_is_read_to_its_end(tmp_path, caplog):
+    data = saved(HISS_AND_TONE, "MP3", bitrate_mode="VARIABLE", compression_level=0.3)
+    bare = data[data.index(data[:2], 100) :]
+    for whole_or_cut in (bare, bare[:-10]):
+        assert len(read(tmp_path, whole_or_cut)) / RATE == pytest.approx(18, abs=0.15)
+    assert not caplog.text
+
+
+def test_joined_mp3s_are_read_past_their_tags_and_padding(tmp_path, caplog):
+    data = saved(HISS_AND_TONE, "MP3")
+    ape = b"APETAGEX" + bytes([208, 7, 0, 0, 40, 0, 0, 0]) + bytes(16) + b"a" * 40
+    tagged = b"ID3\3\0\0\0\0\1\2" + b"a" * 130 + bytes(50) + data + ape + b"TAG" + b"a" * 125
+    assert (read(tmp_path, tagged * 2) == np.tile(read(tmp_path, data), 2)).all()
+    assert not caplog.text
+
+
+def test_sound_that_cannot_be_reached_is_warned_of(tmp_path, caplog):
+    read(tmp_path, saved(HISS_AND_TONE, "OGG") + saved(HISS_AND_TONE, "OGG"))
+    assert "Only the first 18.0 seconds" in caplog.text
+
+
+def test_a_flac_that_was_written_to_a_pipe_or_ends_in_a_tag_is_whole(tmp_path):
+    data = saved(sound(1), "FLAC")
+    for other in (data[:22] + bytes(4) + data[26:], data + b"TAG" + bytes(125)):
+        assert (read(tmp_path, other) == read(tmp_path, data)).all()
 
 
 def cut_short(path):
