@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 import torch
 from executorch.runtime import Runtime
@@ -44,19 +45,40 @@ def test_a_jpeg_is_turned_as_its_exif_data_says(orientation, turns, mode, tmp_pa
     assert abs(found - PIXELS).max() <= 4
 
 
+@pytest.mark.parametrize("name", ["a.png", "a.tiff"])
+def test_every_orientation_is_pillows(name, tmp_path):
+    for orientation in range(10):
+        exif = PIL.Image.Exif()
+        exif[0x0112] = orientation
+        tagged = PHOTO.copy()
+        tagged.info["exif"] = exif.tobytes()
+        expected = np.asarray(PIL.ImageOps.exif_transpose(tagged))
+        assert np.array_equal(read(tmp_path, PHOTO, name, exif=exif), expected)
+
+
+def test_a_flaw_in_the_exif_data_does_no_harm(tmp_path):
+    upside_down, resolution_as_text = (0x0112, 3, 1, b"\3"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (upside_down, resolution_as_text))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert (read(tmp_path, PHOTO, "a.png", exif=exif) == PIXELS[::-1, ::-1]).all()
+    assert (read(tmp_path, PHOTO, "a.png", exif=b"Exif\0\0of no use") == PIXELS).all()
+
+
 def test_what_is_transparent_is_white(tmp_path):
     black = np.zeros((1, 3, 4), np.uint8)
     black[0, :, 3] = 0, 128, 255
     for mode in ("RGBA", "LA"):
         found = read(tmp_path, PIL.Image.fromarray(black).convert(mode), "a.png")
         assert found[0].tolist() == [[255] * 3, [127] * 3, [0] * 3]
-    assert (read(tmp_path, PIL.Image.new("P", (2, 2)), "a.png", transparency=0) == 255).all()
+    for mode in ("P", "I;16"):
+        assert (read(tmp_path, PIL.Image.new(mode, (2, 2)), "a.png", transparency=0) == 255).all()
 
 
 def test_grey_of_8_or_16_bits(tmp_path):
     grey = PIXELS[..., 0]
     for levels in (grey, grey.astype(np.uint16) * 257):
-        assert (read(tmp_path, PIL.Image.fromarray(levels), "a.png") == grey[..., None]).all()
+        for name in ("a.png", "a.tiff", "a.pgm"):
+            assert (read(tmp_path, PIL.Image.fromarray(levels), name) == grey[..., None]).all()
 
 
 def saved(format):
@@ -96,6 +118,8 @@ def test_other_things_that_are_no_image(tmp_path):
         (tmp_path, "Is a directory"),
         (PIXELS / 255, r"not float64 \[24, 40, 3\]"),
         (PIXELS.transpose(2, 0, 1), r"not uint8 \[3, 24, 40\]"),
+        (PIXELS.flatten(), r"not uint8 \[2880\]"),
+        (PHOTO.convert("I"), "32-bit pixels, whose range is unknown"),
         (PIXELS[:0], "has no pixels"),
     ]:
         with pytest.raises(InputError, match=cause):

@@ -4,13 +4,15 @@ import base64
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
+from PIL.ExifTags import Base
+from PIL.Image import Transpose
 
 from anodize.errors import InputError, blaming_input
 from anodize.llm import engine
@@ -20,6 +22,16 @@ IMAGES = "images"
 LONGEST_SIDE = 16384  # ANODIZE_IMAGE_LONGEST_SIDE
 _MOST_PIXELS = 2**27
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+# By EXIF's orientation.
+_TURNS = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -45,7 +57,8 @@ class Image:
         with blaming_input("cannot use the image"):
             if not isinstance(source, PIL.Image.Image):
                 array = np.asarray(source)
-                if array.dtype != np.uint8 or array.shape[2:] not in ((), (3,), (4,)):
+                has_pixels = array.ndim > 1 and array.shape[2:] in ((), (3,), (4,))
+                if array.dtype != np.uint8 or not has_pixels:
                     raise InputError(
                         "an image must be a path, one of Pillow's images, or uint8 "
                         f"[height, width, 3], not {array.dtype} {list(array.shape)}"
@@ -84,8 +97,8 @@ def _read(path: Path) -> Image:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     with file, blaming_input(f"{path} is damaged"), warnings.catch_warnings():
-        # Pillow warns of a size that is within our limit.
-        warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
+        # Pillow warns of a size that is within our limit, and of tags that we do not read.
+        warnings.filterwarnings("ignore", module="PIL")
         if not file.peek(1):
             raise InputError(f"{path} is empty")
         try:
@@ -101,16 +114,32 @@ def _read(path: Path) -> Image:
 def _upright(image: PIL.Image.Image, name: str) -> Image:
     """As a viewer shows it: turned as its EXIF data says, and on white where it is transparent."""
     _check_size(name, *image.size)
-    image = PIL.ImageOps.exif_transpose(image)
-    # Pillow's own conversion would make white of every level above 255.
+    # Pillow holds a PPM file's 16 bits in 32.
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+        raise InputError(f"{name} has signed or 32-bit pixels, whose range is unknown")
+    image.load()
+    if (turn := _turn(image)) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith("I"):
-        image = PIL.Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.mode == "F":
-        raise InputError(f"{name} has floating-point pixels, whose range is unknown")
+        image = _in_8_bits(image)
     if image.has_transparency_data:
         white = PIL.Image.new("RGBA", image.size, "white")
         image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
     return Image(*image.size, image.convert("RGB").tobytes())
+
+
+def _turn(image: PIL.Image.Image) -> Transpose | None:
+    """Pillow's `exif_transpose` fails on a flaw in any other tag, which viewers ignore."""
+    with suppress(Exception):
+        return _TURNS[image.getexif()[Base.Orientation]]
+    return None
+
+
+def _in_8_bits(grey: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow's own conversion would make white of every level above 255."""
+    levels = np.asarray(grey)
+    is_clear = levels == grey.info.get("transparency", -1)
+    return PIL.Image.fromarray(np.where(is_clear, 255, levels >> 8).astype(np.uint8))
 
 
 @dataclass(frozen=True)
