@@ -43,9 +43,9 @@ def one_pass_variance(x, a, b):
     return a(x * ((x * x).mean(1, keepdim=True) - mean * mean).rsqrt())
 
 
-def read_by_the_first_row(x, a, b):
+def read_by_the_first_row(x, a, b, then=rms):
     """Threadgroups cannot read what the first of them is storing."""
-    y = a(rms(h := residual(x)))
+    y = a(then(h := residual(x)))
     return torch.cat([torch.ones(1, 64), y]).narrow(0, 0, x.shape[0]) + y + h
 
 
@@ -57,12 +57,13 @@ def read_by_the_first_row(x, a, b):
         (after_layer_norm, 2),
         (lambda x, a, b: (h := residual(x)) + a(rms(h)), 2),
         (read_by_the_first_row, 2),
+        (lambda x, a, b: read_by_the_first_row(x, a, b, then=lambda h: h * x), 2),
         (one_pass_variance, 1),
         (lambda x, a, b: b(stored(a(x).tanh()) * x.flip(1)), 2),
     ],
     ids=[
         *("before a norm", "before a matmul", "three statistics", "read by the epilogue"),
-        *("read by the first row", "two statistics in one scale", "gate"),
+        *("read by the first row", "and before a gate", "two statistics in one scale", "gate"),
     ],
 )
 def test_any_number_of_rows(function, count):

@@ -183,6 +183,7 @@ class _Fuser:
             return reason
         own = matmuls if shared is operand else [operand]
         others = [x for x in storage.readers[shared] if x not in own] if shared else []
+        others += [host.values[0] for x in others for host in self.order.step_of[x].hosts]
         if any(self.order.reaches(matmuls, self.order.step_of[other]) for other in others):
             return "another of its readers cannot wait for the matmul"
         found = [normalization(s.matmuls[0], operand, shared, storage.inlined) for s in steps]
