@@ -17,10 +17,10 @@ ALL_BUT_A_FEW = [token for token in range(VOCABULARY) if token not in FEW]
 
 
 class _InFloat64(torch.nn.Module):
-    """The GPU has no such type, so this runs outside the delegate."""
+    """The GPU has no such type, and a decoder does not narrow this spelling, so it runs outside."""
 
     def forward(self, x):
-        return x.double().sin().float()
+        return x.type(torch.DoubleTensor).sin().float()
 
 
 def _partly_delegated():
