@@ -243,6 +243,23 @@ def test_a_layer_that_hardly_matters_gets_fewer_bits():
     assert after == 2
 
 
+def test_a_heads_outsized_channels_count_for_less_where_errors_are_compensated():
+    model = tiny_model(tie_word_embeddings=False)
+    found = matrices(model)
+    tokens = torch.tensor([some_tokens(64, start) for start in (0, 100)])
+
+    def of_head(compensated):
+        measured = sensitivity.measure(model, found, tokens, compensated, silent)
+        return measured[found[-1]].rows.sum()
+
+    before = [of_head(compensated) for compensated in (False, True)]
+    # The logits stay as they are, and the head's input has about 1 + 128**2 / 64 times its energy.
+    model.model.norm.weight[5] *= 128
+    model.lm_head.weight[:, 5] /= 128
+    assert of_head(False) > 100 * before[0]
+    assert 10 * before[1] < of_head(True) < 40 * before[1]
+
+
 def test_a_matrix_that_calibration_cannot_watch_is_not_starved_of_bits():
     model = tiny_model()
     layer = model.model.layers[0].mlp.down_proj

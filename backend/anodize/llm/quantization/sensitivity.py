@@ -23,6 +23,8 @@ from anodize.llm.weights import Matrix, Stack
 _MEDIAN_OF_EVERY = 8
 # Of its gradient. A conversation is as long as many passages, but has only one first token.
 _SHARE_OF_FIRST_PREDICTION = 0.25
+# A channel is outsized above this multiple of its token's median.
+_OUTSIZED = 20
 
 
 @dataclass
@@ -50,7 +52,8 @@ def measure(
     The results are on the CPU, wherever the model is.
     """
     tokens = tokens.to(model.device)
-    recorder = _Recorder(matrices, tokens, compensated)
+    head = None if workload else model.get_output_embeddings()
+    recorder = _Recorder(matrices, tokens, compensated, head)
     for index, passage in enumerate(tokens):
         recorder.passage = index
         with torch.enable_grad(), recorder:
@@ -102,13 +105,26 @@ def _finite_rows(gradient: Tensor) -> Tensor:
     return gradient.flatten(0, -2).float().nan_to_num(0, 0, 0)
 
 
+def _energy_in_head(inputs: Tensor) -> Tensor:
+    """A head's outsized channels move together, so compensation removes much of their error.
+
+    In GPT-2 they have 96% of the energy. This is the geometric mean of it with them and without.
+    """
+    squares = inputs.square()
+    ordinary = squares.minimum(_OUTSIZED**2 * squares.median(1, keepdim=True).values)
+    return (squares.mean(1) * ordinary.mean(1)).sqrt()
+
+
 class _Recorder(Float32Math):
-    def __init__(self, matrices: list[Matrix], tokens: Tensor, compensated: bool) -> None:
+    def __init__(
+        self, matrices: list[Matrix], tokens: Tensor, compensated: bool, head: object
+    ) -> None:
         super().__init__(keep_bfloat16=True)
         self.by_weight = {id(m.weight): m for m in matrices if not isinstance(m, Stack)}
         self.by_address = {m.stack.data_ptr(): m for m in matrices if isinstance(m, Stack)}
         zeros = partial(torch.zeros, device=tokens.device)
         self.found = {m: Sensitivity(zeros(m.rows), zeros(tokens.shape)) for m in matrices}
+        self.of_head = next((self.found[m] for m in matrices if head in m.layers), None)
         self.compensated = compensated
         self.firsts: dict[object, Tensor] = {}
         self.passages = len(tokens)
@@ -145,7 +161,8 @@ class _Recorder(Float32Math):
         inputs = input.detach().flatten(0, -2).float()
         if self.compensated:
             inputs = self._variation(inputs, tokens, (id(found), rows.start))
-        energy = inputs.square().mean(1)
+        is_head = self.compensated and found is self.of_head
+        energy = _energy_in_head(inputs) if is_head else inputs.square().mean(1)
 
         def record(gradient: Tensor) -> None:
             squares = _finite_rows(gradient).square()
