@@ -23,6 +23,7 @@ from tests.runtime.conftest import compiler_for_programs  # noqa: F401
 from tests.support import assert_matches, delegate, in_float64
 
 SAMPLER_LIBRARIES = 2
+CHUNK = 256
 
 
 @pytest.fixture(scope="module")
@@ -33,16 +34,25 @@ def default_mix(tmp_path_factory):
     return build_program(plan(graph, Target(APPLE_PHONE)), defaultdict(lambda: (blob, 0)))
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 20, 37, 512])
+def libraries_of(program, tokens, position):
+    """The source of each kernel's library, for the kernels that a call runs."""
+    facts = {"InputSize": tokens, "InputElement": position}
+    numbers = evaluate(program.expressions, lambda fact, *_: facts.get(fact, 0))
+    kernels = {dispatch.kernel for dispatch in program.dispatches if numbers[dispatch.guard]}
+    return {k: library_source(program, program.kernels[k], numbers)[0] for k in kernels}
+
+
+@pytest.mark.parametrize("prompt", [1, 3, 20, 37, 256, 257, 259, 276, 513, 520, 1030])
 def test_smollm2s_default_mix_compiles_at_most_ten_libraries_for_its_first_token(
-    default_mix, tokens
+    default_mix, prompt
 ):
-    numbers = evaluate(default_mix.expressions, lambda fact, *_: tokens * (fact == "InputSize"))
-    kernels = {dispatch.kernel for dispatch in default_mix.dispatches if numbers[dispatch.guard]}
-    libraries = {library_source(default_mix, default_mix.kernels[k], numbers)[0] for k in kernels}
+    kernels = {}
+    for position in range(0, prompt, CHUNK):
+        kernels |= libraries_of(default_mix, min(prompt - position, CHUNK), position)
+    libraries = set(kernels.values())
     assert len(libraries) + SAMPLER_LIBRARIES <= 10 < len(kernels)
-    # They hold nothing that the call could do without.
-    assert sum(source.count("[[kernel]]") for source in libraries) == len(kernels)
+    # They hold little that the prompt could do without.
+    assert sum(source.count("[[kernel]]") for source in libraries) <= len(kernels) + 8
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,8 @@
 """Decides which kernels are compiled together.
 
 Each library costs a request to the system's compiler, and a reading of Metal's headers and ours.
-So kernels that are made of the same files, and that the same calls run, share one.
+So kernels that are made of the same files, and that the same calls run, share one. Those that
+this leaves alone share one too, whichever calls run them, since their own texts are short.
 """
 
 import hashlib
@@ -22,9 +23,11 @@ def share_libraries(
     """Each kernel comes with its source, and with what tells the calls that run it."""
     if len(kernels) <= MOST_ALONE:
         return
+    alike = Counter((calls, source.files) for _, source, calls in kernels)
     groups = defaultdict(list)
     for kernel, source, calls in kernels:
-        groups[calls, source.files].append((kernel, source))
+        is_alone = alike[calls, source.files] == 1
+        groups[None if is_alone else calls, source.files].append((kernel, source))
     libraries = []
     for group in groups.values():
         count = -(-len(group) // MOST_IN_A_LIBRARY)
