@@ -160,6 +160,26 @@ def test_a_block_is_four_dispatches_and_five_with_a_shared_expert(route, count, 
         assert relative_error(loaded(x), model(x, linear=reference)) < 1e-5
 
 
+@pytest.mark.parametrize("has_shares", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_normalized_inputs_need_not_fill_their_last_chunk(has_shares):
+    class Normalized(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = Stack(4, 20, 48, 4)
+
+        def forward(self, x, experts, shares, linear=expert_linear):
+            normalized = F.rms_norm(x, (48,))
+            return linear(normalized, self.stack(), None, experts, shares if has_shares else None)
+
+    def inputs(tokens):
+        return torch.randn(tokens, 48), torch.randint(4, (tokens, 2)), torch.rand(tokens, 2)
+
+    model = Normalized()
+    loaded = delegate(model, *inputs(2), dynamic=tokens_up_to(3, 3))
+    for given in (inputs(1), inputs(3)):
+        assert_matches(loaded(*given), model(*given, linear=reference))
+
+
 def test_a_token_reads_only_its_own_experts():
     def chosen(x, experts, weight):
         return expert_linear(x, weight, None, experts, None)

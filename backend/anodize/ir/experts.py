@@ -79,5 +79,7 @@ class ExpertMatmul(Matmul):
     def _left(self, at: Indices) -> Scalar:
         batch, _, step = at
         part, depth = ix.unflatten(step, (self.parts, self._part_depth))
-        element = padded_at(self.inputs, (batch, part, depth))
+        place = (batch, part, depth)
+        # A lone part is padded by its kernel, like any left operand, and so a norm can be factored.
+        element = self.inputs.at(place) if self.parts == 1 else padded_at(self.inputs, place)
         return element if self.shares is None else element * self.shares.at((batch, part))
