@@ -68,6 +68,11 @@ def three_widths(tmp_path_factory):
     return folder, in_float64(model, x)
 
 
+def output_under(profile, folder):
+    data = bytearray((folder / profile / "0_0.bin").read_bytes())
+    return torch.frombuffer(data, dtype=torch.half)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the simulator")
 @pytest.mark.usefixtures("compiler_for_programs")
 @pytest.mark.parametrize(("profile", "probes"), [("default", 0), ("metal4", 1)])
@@ -81,6 +86,16 @@ def test_a_calls_kernels_share_a_library_which_a_second_start_finds_compiled(
         found = counts(result)
         assert (found["libraries"], found["pipelines"]) == (1 + probes, 3 + probes)
         assert found["tensor_dispatches"] == 4 * probes
-        data = bytearray((folder / profile / "0_0.bin").read_bytes())
-        assert_matches(torch.frombuffer(data, dtype=torch.half).view(expected.shape), expected)
+        assert_matches(output_under(profile, folder).view(expected.shape), expected)
     assert found["compilations"] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the simulator")
+@pytest.mark.usefixtures("compiler_for_programs")
+@pytest.mark.parametrize("profile", ["metal4-refused", "metal4-wrong"])
+def test_kernels_that_share_a_library_fall_back_from_metal_4(three_widths, profile):
+    folder, expected = three_widths
+    result = run_under(profile, folder, "x")
+    assert result.returncode == 0, result.stderr
+    assert counts(result)["tensor_dispatches"] <= 1  # the probe's
+    assert_matches(output_under(profile, folder).view(expected.shape), expected)

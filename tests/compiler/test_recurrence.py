@@ -82,6 +82,22 @@ def test_a_state_that_is_scaled_first_is_copied_only_if_the_factor_varies(factor
         assert_matches(loaded(*inputs), model(*inputs), 1e-5)
 
 
+@pytest.mark.parametrize("reader", ["the factor", "an output"])
+def test_a_scaled_state_is_not_replaced_while_it_is_still_read(reader):
+    def step(*operands, state):
+        scaled = state * (state[0, 0, 0, 0].tanh() if reader == "the factor" else 0.5)
+        outputs, new = torch.ops.llama.gated_delta_rule(*operands, scaled)
+        state.copy_(new)
+        return outputs if reader == "the factor" else (outputs, scaled)
+
+    each, model = (1, 3, 2), Function(step, state=torch.randn(1, 3, 12, 10))
+    vectors = (torch.randn(*each, size) / 4 for size in (12, 12, 10))
+    inputs = *vectors, torch.rand(each), torch.rand(each)
+    loaded = delegate(model, *inputs)
+    for _ in range(2):
+        assert_matches(loaded(*inputs), model(*inputs), 1e-5)
+
+
 def test_executorchs_qwen3_5_is_one_partition():
     sizes = {"dim": 32, "n_layers": 2, "n_heads": 4, "multiple_of": 16, "vocab_size": 50}
     heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
