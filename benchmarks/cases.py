@@ -210,7 +210,7 @@ class ModuleCase:
     flops: int = 0  # for the floor; by default, those that the peer does
     copies: int = 4  # in a row, each with weights of its own
     lowering: Callable[[ExportedProgram], "Graph"] = as_exported  # or with a feature turned off
-    job = "modules"
+    job: str = "modules"  # one with state needs its own, or it would share that with its like
 
     def export(self) -> Exported:
         torch.manual_seed(0)

@@ -140,6 +140,7 @@ def _step(name: str, position: int, **sizes: int) -> ModuleCase:
         lambda: [torch.tensor([[7]]), torch.tensor([position])],
         tolerance=MODEL_TOLERANCE,
         copies=1,
+        job=f"{name}-step{position}",
     )
 
 

@@ -84,7 +84,8 @@ def thin_tile(operands: MatmulOperands, device: Device) -> Tile:
         return ix.at_most(device.busy_threads * columns, lanes)
 
     def is_deep_enough(deep: int) -> Index:
-        is_plenty = all_of(int(deep >= least), fills_gpu(widest, deep))
+        columns = widest if deep < usual else widest // 2
+        is_plenty = all_of(int(deep >= least), fills_gpu(columns, deep))
         more_would_idle = all_of(int(2 * deep >= least), ix.at_most(deep, -turns % (2 * deep)))
         is_fair = all_of(more_would_idle, fills_gpu(BLOCK, deep))
         return any_of(ix.at_most(turns, deep), is_plenty, is_fair)
