@@ -53,7 +53,7 @@ struct StagedRows {
   INLINE float2 statistics_of(int row) const thread {
     float2 picked = float2(statistics[0][0], statistics[0][1]);
     UNROLL for (int r = 1; r < Rows; ++r) {
-      picked = r == row ? float2(statistics[r][0], statistics[r][1]) : picked;
+      picked = select(picked, float2(statistics[r][0], statistics[r][1]), bool2(r == row));
     }
     return picked;
   }

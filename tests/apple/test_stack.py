@@ -33,6 +33,12 @@ CASES = {
     "4 bits": lambda: variants.every_row_count(
         cases.low_bit_linear(4, torch.half, 70, normalizes=True, shape=(640, 2048))
     ),
+    "statistics of several rows": lambda: cases.Case(
+        "layer norm",
+        lambda x, weight: torch.layer_norm(x, [256]) @ weight.T,
+        (torch.randn(4, 256),),
+        (torch.randn(64, 256),),
+    ),
     "exact integers": lambda: cases.integer_product(1100, 40),
     "attention": lambda: variants.every_row_count(
         cases.attention(torch.half, 70, 600, size=256), 2
