@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -148,12 +149,14 @@ def test_a_saved_file_cannot_name_another_file_as_its_image(model, tmp_path):
         Conversation(model).restore(tmp_path / "saved.chat")
 
 
-def test_forgetting_a_turn_forgets_its_image(model, original):
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_5", "gemma4", "lfm2_vl"])
+def test_forgetting_a_turn_forgets_its_image(kind, exported):
+    model, original = exported(kind)
     conversation = Conversation(model, forget=True)
-    for image in (WIDE, TALL, OTHER_WIDE, picture(5, 17, 50)):
+    for image in (WIDE, TALL, OTHER_WIDE, picture(5, 17, 50)) * 2:
         reply = answer(conversation, QUESTION, image)
     *asked, _ = conversation.messages
-    assert 1 < len(asked) < 7
+    assert 1 < len(asked) < 15
     messages = [{**m, "images": [_as_pillow(x) for x in m.get("images", ())]} for m in asked]
     assert reply == original.reply(messages, 8)
 
@@ -170,7 +173,37 @@ def test_text_that_spells_an_image_token_stays_text(role, model):
     assert tokens.count(IMAGE) == model.prompts.encode(messages[1:]).count(IMAGE)
     assert text in model.tokenizer.decode(tokens)
     assert answer(Conversation(model, messages=messages[:1]), text, WIDE)
-    assert IMAGE not in model.prompts.encode([user(text)])
+    # The session still has the images of turns that it has forgotten.
+    assert IMAGE not in model.prompts.encode([messages[0], user(text)])
+
+
+def test_an_image_needs_no_text(model, original):
+    assert answer(Conversation(model), "", WIDE) == original.reply([user("", WIDE)], 8)
+
+
+def test_an_earlier_image_can_be_replaced(model, original, tmp_path):
+    conversation = Conversation(model)
+    answer(conversation, QUESTION, WIDE)
+    conversation.messages[0]["images"] = [OTHER_WIDE]
+    expected = original.reply([*conversation.messages, user("Why?")], 8)
+    assert answer(conversation, "Why?") == expected
+
+    conversation.messages[0]["images"] = [TALL]
+    conversation.save(tmp_path / "saved.chat")
+    conversation.restore(tmp_path / "saved.chat")
+    assert conversation.messages[0]["images"] == [Image.of(TALL)]
+
+
+def test_images_that_are_given_in_another_form_are_refused(model):
+    pixels, parts = np.asarray(WIDE), [{"type": "image", "image": WIDE}]
+    for prompt, images, cause in [
+        (QUESTION, pixels, "must be a list"),
+        ([{**user(QUESTION), "images": pixels}], [], "must be a list"),
+        ([{"role": "user", "content": parts}], [], 'a string, with images under "images"'),
+        ([{**user(QUESTION, WIDE), "role": "system"}], [], "only a user's message"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            list(Conversation(model).reply(prompt, images=images))
 
 
 def test_the_engine_refuses_a_prompt_that_does_not_fit_its_images(model, original):

@@ -20,6 +20,7 @@ from anodize.llm.history import (
     checked,
     count_old_turns,
     from_note,
+    read_images,
     to_note,
     without_turns,
 )
@@ -106,8 +107,11 @@ class Conversation:
         """
         # A generator's body starts late, and would forget a cancellation that came before that.
         self._cancelled.clear()
+        if not isinstance(images, list | tuple | None):
+            raise InputError("`images` must be a list")
         if isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt, IMAGES: images}] if prompt.strip() else []
+            is_empty = not (prompt.strip() or images)
+            prompt = [] if is_empty else [{"role": "user", "content": prompt, IMAGES: images}]
         elif images:
             raise InputError('`images` goes with a text; a message holds its own under "images"')
         return self._reply(prompt, max_tokens, stop, json_schema)
@@ -174,6 +178,7 @@ class Conversation:
 
         If a message was deleted or changed since the latest reply, the cache is emptied first.
         """
+        read_images(self.messages)
         if self.messages[: len(self._cached)] != self._cached:
             self._session, self._cached = Session(self._model.engine), []
         self._session.save(path, to_note(self.messages))
@@ -192,6 +197,7 @@ class Conversation:
         if not (added := checked(prompt)):
             raise InputError("the prompt is empty")
         self._prompter.check_template_shows(added)
+        read_images(self.messages)
         return [*self.messages, *added]
 
     def _start(

@@ -9,7 +9,7 @@ from transformers.utils import get_json_schema
 
 from anodize.errors import InputError, blaming_input
 from anodize.llm.exported import LONGEST_TOKEN, ExportedModel
-from anodize.llm.images import IMAGES, Image, ImageSource, images_in
+from anodize.llm.images import IMAGES, Image, images_in
 from anodize.llm.prompts import Message
 
 Tool = Mapping[str, Any] | Callable[..., Any]
@@ -20,29 +20,34 @@ def checked(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
     """A copy that the caller cannot change, and that can be saved."""
     with blaming_input("the messages are not plain data"):
         given = list(messages)
-        sources = [m.get(IMAGES) if isinstance(m, dict) else None for m in given]
-        plain = [{**m, IMAGES: []} if x else m for m, x in zip(given, sources, strict=True)]
+        if any(isinstance(m, dict) and isinstance(m.get("content"), list) for m in given):
+            raise InputError('a message\'s content must be a string, with images under "images"')
+        plain = [{**m, IMAGES: None} if isinstance(m, dict) else m for m in given]
         copies = json.loads(json.dumps(plain))
-    for message, images in zip(copies, sources, strict=True):
+    for message, original in zip(copies, given, strict=True):
         if not isinstance(message, dict) or not str(message.get("role", "")).isidentifier():
             raise InputError(f"a message needs a role, such as 'user': {message!r:.60} has none")
         if message.get("content") is None and message.get("tool_calls"):
             message["content"] = ""
         if not isinstance(message.get("content"), str):
             raise InputError(f"a message's content must be a string, unlike in {message!r:.60}")
-        if images:
-            message[IMAGES] = _read(images, message["role"])
-        else:
-            message.pop(IMAGES, None)
+        message[IMAGES] = original.get(IMAGES)
+    read_images(copies)
     return copies
 
 
-def _read(images: Iterable[ImageSource], role: str) -> list[Image]:
-    if role != "user":
-        raise InputError(f"only a user's message can have images, and not one of the role {role}")
-    if not isinstance(images, list | tuple):
-        raise InputError("a message's images must be a list")
-    return list(map(Image.of, images))
+def read_images(messages: list[Message]) -> None:
+    """Puts pixels in place of each path, array or image of Pillow's."""
+    for message in messages:
+        images = message.get(IMAGES)
+        if not isinstance(images, list | tuple | None):
+            raise InputError("a message's images must be a list")
+        if not images:
+            message.pop(IMAGES, None)
+        elif (role := message["role"]) != "user":
+            raise InputError(f"only a user's message can have images, not the {role}'s")
+        else:
+            message[IMAGES] = list(map(Image.of, images))
 
 
 def to_note(messages: list[Message]) -> bytes:

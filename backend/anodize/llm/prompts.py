@@ -86,7 +86,8 @@ class PromptEncoder:
     ) -> list[int]:
         """With no chat template, the messages are joined into one text to be continued."""
         text = self.render(messages, tools, arguments)
-        if self.images and (shown := images_in(messages)):
+        if self.images:
+            shown = images_in(messages)
             text = self.images.expand(text, shown)
             # Nothing but an image may stand for one, even in the model's own replies.
             marks = [self.images.placeholder, self.images.token]
