@@ -6,7 +6,7 @@ for an MP3 with no index.
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from io import FileIO
 
 from soundfile import SoundFile
@@ -21,7 +21,7 @@ _APE_HEADER_BYTES = 32
 _BYTES_AT_ONCE = 1 << 16
 
 
-class _Sequential(SoundFile):  # type: ignore[misc]
+class _Sequential(SoundFile):
     def seekable(self) -> bool:
         """soundfile would seek after each read, which leaves a gap in an MP3's sound, and fails in
         a FLAC of unknown length."""
@@ -47,7 +47,7 @@ class _Mp3:
         self._file.seek(self._start + max(base + offset, 0))
 
 
-def streams(file: FileIO) -> Iterator[SoundFile]:
+def streams(file: FileIO) -> Generator[SoundFile, None, None]:
     """Read each to its end before the next."""
     is_mp3 = False
     while file.seekable() and _find_mp3_frame(file):
