@@ -72,7 +72,9 @@ class MachineCode:
         statistics = re.findall(r"CS shader: (.*)", printed)[-1]
         halves = int(re.search(r"(\d+) gprs", statistics)[1])
         spills = int(re.search(r"(\d+):\d+ spills:fills", statistics)[1])
-        listings = re.split(r"(?m)^(?= +0: [0-9a-f]+ )", printed)
+        # The statistics are not buffered as the code is, so they can land inside one of its lines.
+        code = re.sub(r"CS shader: .*\n", "", printed)
+        listings = re.split(r"(?m)^(?= +0: [0-9a-f]+ )", code)
         lines = re.findall(
             r"(?m)^ *([0-9a-f]+): [0-9a-f]+ +(\S+) *(.*)", max(listings[-2:], key=len)
         )
