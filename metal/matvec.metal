@@ -137,7 +137,8 @@ struct Matvec {
       inputs.store_rows(operands, at.batch, at.row, thread_index);
     }
     // From about four rows arithmetic takes longer than reading, so absent rows are left out.
-    const int used = at.row + Rows < operands.rows() ? Rows : (operands.rows() - 1) % Rows + 1;
+    const bool is_last = operands.rows() <= Rows || at.row + Rows >= operands.rows();
+    const int used = is_last ? (operands.rows() - 1) % Rows + 1 : Rows;
     if (Rows == 4 && used <= 2) {
       take_turns<(Rows == 4 ? 2 : Rows)>(operands, shared, at, first, length);
     } else if (Rows == 4 && used == 3) {

@@ -74,7 +74,7 @@ class Device:
     thin_simd_groups: tuple[int, int, int]
     matmul_tiles: tuple[MatmulTile, ...]  # the first that fills the GPU, or the last
     stage_bytes: int  # of its operands, unless it is the last
-    prefetched_bits: int  # wider codes take too many registers to be loaded a stage ahead
+    prefetched_words: int  # a larger chunk of weights takes too many registers to be loaded ahead
     prefetching_tile: int  # the most results whose sums leave registers for that
     tensor_tile: MatmulTile | None  # on a GPU that has tensor operations
     large_tile: int  # results in a tile that hides its neighbour's loads
@@ -83,7 +83,7 @@ class Device:
     # A mixture of experts, by how many tokens an expert gets on average:
     unsorted_pairs: int  # up to this many, each token reads its experts by itself
     thin_pairs: int  # up to this many, the sorted tokens take the thin kernel
-    expert_prefetched_bits: int  # in place of `prefetched_bits`
+    expert_prefetched_words: int  # in place of `prefetched_words`
     expert_tile_rows: tuple[int, int]  # the second if a chunk can fill it; shapes the source
 
     few_queries: int  # up to this many, attention takes one query at a time
@@ -162,14 +162,14 @@ APPLE = Device(
         MatmulTile(32, 32, 64, 2, 2, 1),
     ),
     stage_bytes=8 << 10,
-    prefetched_bits=4,
+    prefetched_words=4,
     prefetching_tile=32 * 64,
     tensor_tile=MatmulTile(64, 64, 32, 2, 2, 1),
     large_tile=64 * 64,
     tall_tile_depth=2048,
     unsorted_pairs=2,
     thin_pairs=16,
-    expert_prefetched_bits=0,
+    expert_prefetched_words=0,
     expert_tile_rows=(32, 64),
     few_queries=8,
     attention_threads=256,
@@ -220,9 +220,9 @@ NVIDIA = replace(
         MatmulTile(32, 32, 64, 2, 2, 2),
     ),
     stage_bytes=32 << 10,
-    prefetched_bits=8,
+    prefetched_words=NEVER,
     prefetching_tile=NEVER,
-    expert_prefetched_bits=8,
+    expert_prefetched_words=NEVER,
     tensor_tile=None,
     split_threads=256,
     attention_team=8,

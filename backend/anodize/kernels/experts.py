@@ -184,8 +184,8 @@ class _SortedOperands(_ChosenOperands):
             # Finding a tile's rows takes registers, which a larger tile's sums would need.
             fits = (t for t in device.matmul_tiles if t.rows * t.columns <= device.prefetching_tile)
             tiles = tuple(tile for tile in fits if tile.rows <= table.tile_rows)
-            bits = device.expert_prefetched_bits
-            return replace(device, matmul_tiles=tiles or device.matmul_tiles, prefetched_bits=bits)
+            bits = device.expert_prefetched_words
+            return replace(device, matmul_tiles=tiles or device.matmul_tiles, prefetched_words=bits)
 
         super().__init__(step, replace(planning, target=planning.target.changed(within_tile)))
         chosen = self.chosen

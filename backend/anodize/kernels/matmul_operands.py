@@ -73,6 +73,11 @@ class MatmulOperands:
     def chunk_type(self) -> str:
         return self.weights.format.chunk_type(self.matmul.staged_type)
 
+    @property
+    def has_two_norms(self) -> bool:
+        norm = self.step.normalization
+        return norm is not None and len(norm.statistics(self._left_at(0))) > 1
+
     def kernel(self, normalizes: bool, kernel: KernelBuilder | None = None) -> KernelBuilder:
         """Writes the methods into `kernel`, or into a new one."""
         kernel = kernel or KernelBuilder(self.planning, self.headers)

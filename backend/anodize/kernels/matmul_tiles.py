@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from anodize.ir import index as ix
 from anodize.ir.dtypes import DType
+from anodize.ir.formats import CHUNK, LowBit
 from anodize.ir.index import Index
 from anodize.kernels.choices import (
     all_of,
@@ -61,7 +62,9 @@ def _matvec_team(operands: MatmulOperands, rows: int, device: Device) -> tuple[I
 
     widest = first_good(teams[::-1], has_work)
     reusing = ix.minimum(widest, device.widest_reusing_team)
-    options = powers_of_two(2, device.matvec_columns)[::-1]
+    # Four rows' statistics and squares leave registers for the sums of only two columns.
+    is_crowded = rows >= 4 and operands.has_two_norms
+    options = powers_of_two(2, 2 if is_crowded else device.matvec_columns)[::-1]
     team_columns = first_good(options, lambda n: fills_gpu(n, reusing))
     widest = ix.select(ix.less(2, team_columns), reusing, widest)
     narrowest = first_good(teams, lambda n: all_of(has_work(n), is_plenty(team_columns, n)))
@@ -131,7 +134,7 @@ def matmul_tile(operands: MatmulOperands, device: Device) -> Tile:
     def prefetch(tile: MatmulTile) -> Index:
         """With two large tiles to a core, each hides the other's wait for its few codes."""
         is_large = int(tile.rows * tile.columns >= device.large_tile)
-        is_wide = is_packed and _code_bits(operands) > device.prefetched_bits
+        is_wide = is_packed and _chunk_words(operands) > device.prefetched_words
         if is_wide or tile.rows * tile.columns > device.prefetching_tile:
             return 0
         return 2 - all_of(is_packed, is_large, fills_cores_twice(tile))
@@ -140,9 +143,12 @@ def matmul_tile(operands: MatmulOperands, device: Device) -> Tile:
     return sizes | {"PREFETCH": first_good(tiles, suits, prefetch)}
 
 
-def _code_bits(operands: MatmulOperands) -> int:
-    codes, depth = operands.weights.parts[0], ix.high(operands.weights.shape[-1])
-    return 8 * codes.dtype.size * ix.high(codes.shape[-1]) // max(depth, 1)
+def _chunk_words(operands: MatmulOperands) -> int:
+    """One for each bit of a code, and one more if the chunk has several scales."""
+    format, codes = operands.weights.format, operands.weights.parts[0]
+    depth = max(ix.high(operands.weights.shape[-1]), 1)
+    has_short_runs = isinstance(format, LowBit) and format.run < CHUNK
+    return 8 * codes.dtype.size * ix.high(codes.shape[-1]) // depth + has_short_runs
 
 
 def _stage_bytes(staged: DType, tile: MatmulTile) -> int:
