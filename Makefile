@@ -18,6 +18,7 @@ HAS_SWIFT := $(and $(filter Linux,$(SYSTEM)),$(shell command -v swift))
 
 ifeq ($(VENV),.venv)
 SETUP := .venv/.ready
+WRITERS := .venv/.writers
 endif
 
 # g++ brings the C++ library and the linker. clang-19 is for the tests that need sanitizers, and the
@@ -25,7 +26,8 @@ endif
 DEBIAN_PACKAGES := g++ python3-venv flatbuffers-compiler libflatbuffers-dev libxxhash-dev zlib1g-dev \
 	libseccomp-dev libboost-context-dev clang-19 libclang-rt-19-dev lld-19 llvm-19 espeak-ng
 HOMEBREW_PACKAGES := flatbuffers xxhash espeak-ng
-INSTALL := $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -r pyproject.toml
+INSTALL := $(BIN)/uv pip install --compile-bytecode --python $(BIN)/python -r pyproject.toml \
+	--extra transformers --extra dev --extra bench
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: build apple check-apple demo test test-all test-swift swift-if-present test-sanitized \
@@ -56,7 +58,7 @@ demo: build
 test: lint check-apple swift-if-present
 	$(PYTEST) -m "not slow"
 
-test-all: lint check-apple swift-if-present
+test-all: $(WRITERS) lint check-apple swift-if-present
 	$(PYTEST)
 ifneq ($(SYSTEM),Darwin)
 	$(MAKE) test-sanitized
@@ -114,9 +116,14 @@ else
 endif
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/pip install uv
-	$(INSTALL) --extra transformers --extra dev --extra bench
+	$(INSTALL)
 	cd .venv/lib/python3*/site-packages && echo $(CURDIR)/backend > anodize_dev.pth
 	printf '#!$(BIN)/python\nimport sys\nfrom anodize_command import main\nsys.exit(main())\n' \
 		> $(BIN)/anodize
 	chmod +x $(BIN)/anodize
+	touch $@
+
+# Other projects' quantizers, which only the slow tests need.
+.venv/.writers: .venv/.ready
+	$(INSTALL) --extra writers
 	touch $@

@@ -1,13 +1,17 @@
 """Checkpoints that each format's own library wrote. The `writers` extra installs those."""
 
 import copy
+import importlib.util
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 
-from anodize.llm import source
+from anodize.llm import ExportedModel, export_model, source
 from anodize.llm.checkpoints.adapters import Adapter
 from tests.llm.models import logits_of, save, tiny_model
 from tests.llm.test_gguf import EXPERTS, SIZES, model_with_gains
@@ -174,6 +178,42 @@ def test_gptq_and_awq_from_auto_round(packing, is_symmetric, tmp_path):
     quantizer.save_quantized(str(tmp_path / "packed"), format=packing)
     (config,) = (tmp_path / "packed").rglob("config.json")
     check(config.parent, expected, tolerance=3e-2)  # it keeps its own copy in bfloat16
+
+
+# In a process of its own, since importing it patches transformers and safetensors.
+GPTQMODEL = """
+import json, sys, torch
+from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+source, packed, logits, bits, tokens = sys.argv[1:]
+settings = {"group_size": 32, "desc_act": True, "sym": False, "offload_to_disk": False}
+model = GPTQModel.load(source, QuantizeConfig(bits=int(bits), device="cpu", **settings))
+texts = torch.randint(200, (8, 60)).tolist()
+model.quantize([{"input_ids": text, "attention_mask": [1] * 60} for text in texts])
+model.save(packed)
+theirs = GPTQModel.load(packed, device="cpu", backend=BACKEND.TORCH, dtype=torch.float16)
+torch.save(theirs(torch.tensor([json.loads(tokens)])).logits[0], logits)
+"""
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_act_order_from_gptqmodel(bits, tmp_path):
+    if not importlib.util.find_spec("gptqmodel"):
+        pytest.skip("gptqmodel is not installed")
+    folder, packed = save(tiny_model(intermediate_size=128), tmp_path / "float"), tmp_path / "gptq"
+    arguments = map(str, (folder, packed, tmp_path / "logits.pt", bits, TOKENS))
+    # Its default number of workers is too few for itself on two cores.
+    settings = {"GPTQMODEL_CPU_WORKERS": "2", "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    subprocess.run(
+        [sys.executable, "-c", GPTQMODEL, *arguments],
+        cwd=tmp_path,
+        env=os.environ | settings,
+        check=True,
+    )
+    expected = torch.load(tmp_path / "logits.pt")
+    assert source.load_model(str(packed)).model.layers[0].mlp.up_proj.weight.codes.order is not None
+    (file,) = export_model(packed, tmp_path / "m.pte")
+    assert relative_error(ExportedModel(file).next_logits(TOKENS), expected[-1]) < 1e-2
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
