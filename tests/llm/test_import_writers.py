@@ -122,7 +122,9 @@ def test_mlx_lms_adapters(kind, tmp_path):
     ],
     ids=str,
 )
-def test_pefts_adapters(architecture, options, tmp_path):
+def test_pefts_adapters(architecture, options, tmp_path, monkeypatch):
+    # PEFT imports GPTQModel if it finds it, which would patch transformers for every later test.
+    monkeypatch.setitem(sys.modules, "gptqmodel", None)
     peft = pytest.importorskip("peft")
     model = tiny_model(architecture)
     theirs = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(r=4, **options)).eval()
