@@ -197,6 +197,7 @@ UNSEEN = [
     [
         "sentence-transformers/all-MiniLM-L6-v2",
         "intfloat/e5-small-v2",
+        "sentence-transformers/all-mpnet-base-v2",
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     ],
 )
