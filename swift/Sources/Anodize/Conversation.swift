@@ -28,7 +28,7 @@ final class Conversation {
     to question: Message, _ maxTokens: Int?, _ cancellation: Cancellation, emit: (String) -> Void
   ) throws(AnodizeError) {
     statistics = Chat.Statistics()
-    try checkRequest(question.content, maxTokens)
+    try checkRequest(question, maxTokens)
     let prompts = model.prompts
     let asked = Turns(messages + [question], prompts, options)
     try asked.checkUsable(context: model.context)
@@ -79,8 +79,10 @@ final class Conversation {
     statistics = Chat.Statistics()
   }
 
-  private func checkRequest(_ text: String, _ maxTokens: Int?) throws(AnodizeError) {
-    if text.allSatisfy(\.isWhitespace) { throw AnodizeError(.badArgument, "the prompt is empty") }
+  private func checkRequest(_ question: Message, _ maxTokens: Int?) throws(AnodizeError) {
+    if question.content.allSatisfy(\.isWhitespace) && question.images.isEmpty {
+      throw AnodizeError(.badArgument, "the prompt is empty")
+    }
     // A template writes a role as it is, so one could hold a control token.
     for role in messages.map(\.role) {
       if role.isEmpty || !role.allSatisfy({ $0.isLetter || $0.isNumber || $0 == "_" }) {

@@ -46,7 +46,7 @@ struct PromptEncoder: Sendable {
     }
     let images = messages.flatMap(\.images)
     // Nothing but an image may stand for one, even in the model's own replies.
-    let marks = imageText.flatMap { images.isEmpty ? nil : [$0.placeholder, $0.token] } ?? []
+    let marks = imageText.map { [$0.placeholder, $0.token] } ?? []
     let (escaped, shown) = try render(messages.map { escape($0, alsoQuoting: marks) }, variables)
     guard shown == images.count else {
       throw AnodizeError(.tokenizer, "the model's chat template does not show each image once")

@@ -54,6 +54,17 @@ struct ImageFixture: Decodable {
     ]
     let tokens = try model.prompts.encode(messages, arguments: ["add_generation_prompt": true])
     #expect(tokens.filter(model.prompts.controlTokens.ids.contains) == python.spelled)
+
+    let later = [messages[0], Message(role: "user", content: "Why?")]
+    let image = model.prompts.tokenizer.encode("<image>", addsSpecialTokens: false)
+    let text = try model.prompts.encode(later, arguments: ["add_generation_prompt": true])
+    #expect(!text.contains(image[0]))
+  }
+
+  @Test func anImageNeedsNoText() async throws {
+    let chat = Chat(try await TextModel(contentsOf: url, tokenizer: SmallTokenizer.self))
+    _ = try await whole(chat.reply(to: "", images: [python.images[0]], maxTokens: 2))
+    #expect(await chat.statistics.replyTokens == 2)
   }
 
   @Test func whatCannotBeShownIsRefused() async throws {
