@@ -1,5 +1,6 @@
 """Going on, going back and being saved, in each kind of layer state."""
 
+import itertools
 import random
 
 import pytest
@@ -37,15 +38,16 @@ def test_greedy_text_is_that_of_transformers(model_of, kind):
 def test_rejected_drafts_leave_no_trace(model_of, kind):
     drafted = accepted = 0
     prompt = PROMPT[:2] + [FEW[0]] * 4 + [*FEW] * 2
-    for seed in range(3):
+    # Lookup gives up on a text that is too random, and is never wrong about one that is too plain.
+    for seed, temperature in itertools.product(range(3), (0.3, 0.1, 0.03)):
         session = Session(model_of(kind))
-        request = {"banned_tokens": ALL_BUT_A_FEW, "temperature": 0.3, "seed": seed}
+        request = {"banned_tokens": ALL_BUT_A_FEW, "temperature": temperature, "seed": seed}
         tokens = reply(session, prompt, 50, **request)
         drafted += session.counts().drafted_tokens
         accepted += session.counts().accepted_tokens
         assert_holds(session, kind, prompt + tokens)
         assert tokens == fresh_reply(model_of(kind), prompt, 50, **request)
-    assert 0 < accepted < drafted
+    assert min(accepted, drafted - accepted) >= 10
 
 
 def test_a_second_turn_costs_only_its_new_tokens(model_of, kind):

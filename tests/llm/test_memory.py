@@ -53,8 +53,8 @@ def test_imported_codes_are_resident_only_once_while_the_file_is_written(tmp_pat
     (output := tmp_path / "output").mkdir()
     packed, resident, pack = [], [], preprocess.pack_weights
 
-    def watched(buffers):
-        places = pack(buffers)
+    def watched(*arguments):
+        places = pack(*arguments)
         mapped = re.findall(rf"^(\w+)-(\w+) .*{output}", Path("/proc/self/maps").read_text(), re.M)
         packed.append(sum(int(end, 16) - int(start, 16) for start, end in mapped))
         resident.append(resident_bytes(str(output)))

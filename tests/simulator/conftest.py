@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from tests.runtime.conftest import compiler_for_programs  # noqa: F401
 from tests.simulator import metal
 
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]

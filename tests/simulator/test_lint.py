@@ -211,6 +211,7 @@ def test_every_library_is_linted_and_the_message_gives_the_line(device):
         device.library("#define WIDE \\\n double\nkernel void main0() { WIDE x; }")
 
 
+@pytest.mark.usefixtures("compiler_for_programs")
 def test_the_command_names_the_file_and_fails(tmp_path):
     good, bad = tmp_path / "good.metal", tmp_path / "bad.metal"
     good.write_text(source())

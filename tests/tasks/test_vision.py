@@ -113,12 +113,13 @@ def test_the_cache_is_reused_for_the_same_image_only(model, original):
 
 
 def test_the_repetition_penalty_and_lookup_are_as_in_transformers(model, original):
+    passes = {}
     for penalty, lookup in itertools.product([0.3, 1.5], [False, True]):
         conversation = Conversation(model, Sampler(repetition_penalty=penalty), lookup=lookup)
-        reply = "".join(conversation.reply(QUESTION, 24, images=[WIDE])).rstrip("\ufffd")
-        assert reply == original.reply([user(QUESTION, WIDE)], 24, repetition_penalty=penalty)
-        if lookup and penalty < 1:
-            assert conversation.statistics.passes < 20
+        reply = "".join(conversation.reply(QUESTION, 64, images=[WIDE])).rstrip("\ufffd")
+        assert reply == original.reply([user(QUESTION, WIDE)], 64, repetition_penalty=penalty)
+        passes[penalty, lookup] = conversation.statistics.passes
+    assert passes[0.3, True] < passes[0.3, False]
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_5"])
