@@ -23,7 +23,7 @@ CYCLES_BY_ROWS = {1: 2.8, 8: 13.0}
 DRAFTED_ROWS = 8
 DRAFTED_TOKENS = 4  # that such a pass is assumed to give
 # Tokens a pass with prompt lookup: of the two figures for each in docs/engine.md, the lesser.
-LOOKUP = {"open questions": 1.07, "replies that quote": 2.14}
+LOOKUP = {"open questions": 1.095, "replies that quote": 2.14}
 
 
 class Chip(NamedTuple):
