@@ -71,9 +71,11 @@ def test_a_folder_that_is_not_a_model(refuses_to_export, tmp_path):
     refuses_to_export(tmp_path, cause="no config.json")
 
 
-def test_a_model_that_does_not_continue_text(refuses_to_export, tmp_path):
-    transformers.T5Config().save_pretrained(tmp_path)
-    refuses_to_export(tmp_path, cause="t5 model, not a causal language model")
+@pytest.mark.parametrize("kind", ["t5", "vit", "wav2vec2"])
+def test_a_model_of_another_task(refuses_to_export, tmp_path, kind):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    cause = f"{kind} model, not a causal language model, .* or Whisper; .*AnodizePartitioner"
+    refuses_to_export(tmp_path, cause=cause)
 
 
 def test_an_encoder_with_the_head_of_another_task(refuses_to_export, tmp_path):

@@ -56,9 +56,13 @@ def read_config(name: str) -> PreTrainedConfig:
     return config
 
 
+def continues_text(config: PreTrainedConfig) -> bool:
+    has_decoder = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or multimodal.is_multimodal(config)
+    return has_decoder and not (config.is_encoder_decoder or "text_encoder" in config.sub_configs)
+
+
 def check_config(config: PreTrainedConfig, name: str) -> None:
-    continues_text = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or multimodal.is_multimodal(config)
-    if not continues_text or config.is_encoder_decoder or "text_encoder" in config.sub_configs:
+    if not continues_text(config):
         raise InputError(f"{name} is a {config.model_type} model, not a causal language model")
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is already quantized; export it from its checkpoint's folder")

@@ -47,6 +47,11 @@ def export_model(
         kind, lower = "a speech recognition model", speech.lower
     elif multimodal.takes_images(config):
         return vision.export_model(job, Path(output), text_only, **others)
+    elif not source.continues_text(config):
+        raise InputError(
+            f"{name} is a {config.model_type} model, not a causal language model, a sentence "
+            "embedding model or Whisper; lower it with torch.export and anodize.AnodizePartitioner"
+        )
     else:
         others |= {"dtype": dtype, "context": context, "separate_weights": separate_weights}
         return llm.export_model(
