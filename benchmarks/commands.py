@@ -1,6 +1,7 @@
 """`anodize embed`, `transcribe` and `generate --image` by the wall clock, whole and by stage.
 
-The speech is espeak-ng's. benchmarks/tasks.py and vision.py have the GPU's part of each stage.
+Each model runs once before it is timed, which compiles its kernels. The speech is espeak-ng's.
+benchmarks/tasks.py and vision.py have the GPU's part of each stage.
 """
 
 import pydoc_data.topics
@@ -39,7 +40,6 @@ def measure_commands(results: Results, folder: Path) -> None:
 def _embed(folder: Path, count: int) -> Record:
     path, texts = _exported("sentence-transformers/all-MiniLM-L6-v2", folder), _SENTENCES[:count]
     figures: Record = {"input": f"{sum(len(text.split()) for text in texts):,} words"}
-    # The first run compiles the kernels.
     tasks.Embedder(path).embed(texts)
     embedder = _timed(figures, "load", tasks.Embedder, path)
     _timed(figures, "model", embedder.embed, texts)
@@ -66,6 +66,7 @@ def _describe(folder: Path, size: tuple[int, int]) -> Record:
     PIL.Image.open(str(files("skimage.data") / "coffee.png")).resize(size).save(photo)
     figures: Record = {"input": f"{size[0]} by {size[1]}"}
     image = _timed(figures, "read", llm.Image.of, photo)
+    list(llm.Conversation(llm.ExportedModel(path)).reply(_QUESTION, 2, images=[image]))
     conversation = llm.Conversation(_timed(figures, "load", llm.ExportedModel, path))
     _timed(figures, "model", list, conversation.reply(_QUESTION, _REPLY_TOKENS, images=[image]))
     options = ("--image", photo, "--max-tokens", str(_REPLY_TOKENS))

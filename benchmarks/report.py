@@ -15,20 +15,29 @@ from benchmarks.work import Linear, Step, Work
 PLOT = "performance.svg"
 
 _SECTION = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# The work that each of these tables reads. The others read what `measure` gives.
+_HOST_TABLES = {"host": "host", "interfaces": "host", "commands": "commands"}
 _PEERS = {"mlx": "MLX", "tinygemm": "tinygemm", "cublas": "cuBLAS fp16", "floor": "Reading alone"}
 
 
 def write_report(works: Works, page: Path) -> None:
-    """Replaces what lies between the markers of the page, and of the README above its folder."""
+    """Replaces what lies between the markers of the page, and of the README above its folder.
+
+    The stages run on different machines, so the tables of one that has no results stay as they are.
+    """
     report, estimates = _Report(works), Estimates(works)
+    stages = {_HOST_TABLES.get(work, "measure") for work in works}
 
     def section(marked: re.Match) -> str:
+        if _HOST_TABLES.get(marked[2], "measure") not in stages:
+            return marked[0]
         write = getattr(report, marked[2], None) or getattr(estimates, marked[2])
         return f"{marked[1]}{write()}\n{marked[3]}"
 
     for file in filter(Path.exists, [page, page.parent.parent / "README.md"]):
         file.write_text(_SECTION.sub(section, file.read_text()))
-    report.plot(page.with_name(PLOT))
+    if "measure" in stages:
+        report.plot(page.with_name(PLOT))
 
 
 def _verdict(value: float, target: float) -> str:

@@ -110,6 +110,21 @@ def test_the_report_sets_each_figure_beside_its_target(tmp_path):
     assert page.with_suffix(".svg").exists()
 
 
+def test_the_report_of_one_stage_keeps_the_tables_of_the_others(tmp_path):
+    page = tmp_path / "page.md"
+    marked = "<!-- {0} -->\nkept {0}\n<!-- end -->\n"
+    page.write_text("".join(map(marked.format, ["agreement", "host", "commands"])))
+
+    def kept_after(**record):
+        write_report(results.by_work([record]), page)
+        return [line[5:] for line in page.read_text().splitlines() if line.startswith("kept ")]
+
+    assert kept_after(work="host", side="execute", host_us=17) == ["agreement", "commands"]
+    assert not page.with_name("performance.svg").exists()
+    assert kept_after(work="decode/smollm2-135m/128", side="anodize", us=400) == ["commands"]
+    assert "| 50 µs | 17 µs |" in page.read_text()
+
+
 @pytest.mark.slow
 def test_every_smoke_case_is_right(tmp_path):
     options = [f"--{name}={tmp_path / name}" for name in ("bundle", "cache", "results")]
