@@ -34,7 +34,8 @@ def slow(*row):
         slow("granite", _DENSE, 5),
         slow("cohere", _DENSE, 5),
         slow("olmo", _DENSE, 5),
-        slow("olmo2", _DENSE, 5),
+        # Its query norm spans all heads, so the mean takes a dispatch of its own.
+        slow("olmo2", _DENSE, 6),
         slow("glm4", {**_DENSE, "head_dim": 32}, 5),
     ],
 )

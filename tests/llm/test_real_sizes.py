@@ -52,6 +52,12 @@ def test_four_bits_in_float16_match_on_apples_tiles(kind, tmp_path):
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
+    if kind.startswith("gemma"):
+        # These leave the scores' scale to the query norm. With a gain of one, softmax is so sharp
+        # that PyTorch's own float16 is up to 2% off.
+        for name, gain in model.named_parameters():
+            if name.endswith("q_norm.weight"):
+                gain.data *= len(gain) ** -0.5
     quantize(model, tiny_tokenizer(), Quantization(bits=4, calibrated=False))
     (path,) = export_model(model, tmp_path / "m.pte", tokenizer=tiny_tokenizer(), target="apple")
 

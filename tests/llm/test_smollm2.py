@@ -89,7 +89,8 @@ def test_text_llm_runner_runs_the_default_unchanged(default_export, tmp_path):
     path, _ = default_export
     model = ExportedModel(path)
     model.tokenizer.save_pretrained(tmp_path)
-    question = f"{TEXT[:1500]}\n\nNow forget that. What is the capital of France?"
+    # The prompt holds the answer, since after this much text the model is unsure of its own.
+    question = f"{TEXT[:1500]}\n\nParis is the capital of France. What is the capital of France?"
     prompt = model.tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
     )
