@@ -60,6 +60,22 @@ def test_a_transformer_block_keeps_only_its_residual_stream_in_float():
     # Norm, QKV, scores, softmax, values, output and residual; norm, up and GELU, down and residual.
     written = [dispatch.writes for dispatch in loaded.explain().program]
     assert written == [*[["int8"]] * 5, ["float32"], ["int8"], ["int8"], ["float32"]]
+    assert loaded.explain().slow == []
+
+
+def test_a_cheap_function_of_a_layers_codes_is_computed_by_each_reader():
+    layer, first, block = nn.Conv1d(8, 32, 1), torch.randn(1, 1, 32), Block()
+
+    def embedded(x):
+        return block(torch.cat([first, layer(x).mT], 1) + 1)
+
+    model, x = Function(embedded), torch.randn(1, 8, 23)
+    model.parts = nn.ModuleList([layer, block])
+    converted = quantized(model, x)
+    loaded = delegate(converted, x)
+    assert relative_error(loaded(x), converted(x)) < A_FEW_STEPS
+    # The input's quantize, the convolution, and the block's nine.
+    assert loaded.explain().dispatches == 11
 
 
 def test_layers_that_differ_only_in_their_parameters_share_kernels():

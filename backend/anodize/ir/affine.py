@@ -174,7 +174,7 @@ class Quantized(Map):
     With `shifts_first` the zero point is added before rounding, as two of PyTorch's operators do.
     """
 
-    lineage = 0
+    recompute_cost = 0
 
     def __init__(
         self,

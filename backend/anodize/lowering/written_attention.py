@@ -57,6 +57,8 @@ def _are_shares(operand: Value) -> bool:
         found |= edge
     # A classifier or a router, whose product has constant weights, is not attention.
     products = (x for x in found if isinstance(x, Matmul) and x.weight_format is None)
+    # Quantized attention is meant to run as exact integer products.
+    products = (x for x in products if x.largest_sum is None)
     for maps in (_between(product, operand) & found for product in products):
         is_normalized = any(isinstance(x, Map) and x.reduces for x in maps)
         if is_normalized and any(x.origin and x.origin.operator in _EXPONENTIALS for x in maps):
