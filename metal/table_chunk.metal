@@ -29,9 +29,14 @@ struct SmallFloats {
 // GGUF's IQ4 levels are the integers nearest to a quartic, here `u * (u + a*x) + d` with
 // `u = x*x + c`, where x is linear in the code. The last step lands between 1024 and 2048, where a
 // half holds only integers. The constants allow for each step's rounding, so every level is exact.
+//
+// Leaving the levels up there saves an instruction, and costs a float sum of products its last four
+// bits. Only a float result would show that, so only then are they `Centered`.
+template <bool Centered>
 struct Iq4Levels {
   static constant constexpr int bits = 4;
-  static constant constexpr int bias = 1152;
+  static constant constexpr int lift = 1152;
+  static constant constexpr int bias = Centered ? 0 : lift;
   static constant constexpr int factor = 1;
 
   static INLINE half2 pair(uint halves, int i) {
@@ -43,7 +48,8 @@ struct Iq4Levels {
                            : fma(code, both(0.1945801f), both(-14.296875f));
     const half2 u = fma(x, x, both(is_low ? 5.0078125f : 4.953125f));
     const half2 v = fma(x, both(is_low ? 12.1171875f : 12.3828125f), u);
-    return fma(u, v, both(float(bias) - 6.0f));
+    const half2 lifted = fma(u, v, both(float(lift) - 6.0f));
+    return Centered ? lifted - both(float(lift)) : lifted;
   }
 
   static INLINE half2 both(float number) { return half2(half(number)); }

@@ -48,6 +48,7 @@ class Readers(torch.nn.Module):
     ("names", "dtype"),
     [
         (["IQ4_XS", "Q4_K", "NVFP4"], torch.float16),
+        (["IQ4_XS"], torch.float32),
         pytest.param(list(ggml.BLOCK_TYPES), torch.float32, marks=pytest.mark.slow),
         pytest.param(["IQ4_NL", "MXFP4", "Q2_K", "Q6_K"], torch.bfloat16, marks=pytest.mark.slow),
     ],
@@ -126,14 +127,16 @@ def test_every_kernel_reads_scales_that_are_nibbles(bits, group, dtype):
     assert loaded.explain().slow == []
 
 
-def test_iq4s_sixteen_levels_are_exact_at_every_place_of_a_chunk():
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_iq4s_sixteen_levels_are_exact_at_every_place_of_a_chunk(dtype):
     codes = (torch.arange(16)[:, None] + torch.arange(32)) % 16
     stream = torch.from_numpy(bitstream.pack(codes.byte().numpy(), 4))
-    packed = PackedWeight(Coded(4, 32, True, levels=Levels.IQ4), stream, torch.ones(16, 1))
+    format = Coded(4, 32, True, levels=Levels.IQ4)
+    packed = PackedWeight(format, stream, torch.ones(16, 1), dtype=dtype)
     model = Readers([packed])
     model.forward = lambda x: F.linear(x, packed())
-    loaded = delegate(model, torch.ones(1, 32))
-    columns = torch.cat([tree_leaves(loaded(x[None]))[0] for x in torch.eye(32)])
+    loaded = delegate(model, torch.ones(1, 32, dtype=dtype))
+    columns = torch.cat([tree_leaves(loaded(x[None]))[0] for x in torch.eye(32, dtype=dtype)])
     assert columns.T.tolist() == torch.tensor(IQ4_NL.kvalues)[codes].tolist()
 
 

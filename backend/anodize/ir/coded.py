@@ -124,7 +124,8 @@ class Coded(LowBit):
         if not self.is_table:
             return super().chunk_type(staged)
         sizes = SMALL_FLOATS.get(self.levels)
-        table = "SmallFloats<{}, {}>".format(*sizes) if sizes else "Iq4Levels"
+        iq4 = f"Iq4Levels<{str(staged is DType.float32).lower()}>"
+        table = "SmallFloats<{}, {}>".format(*sizes) if sizes else iq4
         return f"TableChunk<{table}, {self.run}>"
 
     def chunk(self, parts: Sequence[Value], line: Indices, chunk: Index) -> list[Field]:
