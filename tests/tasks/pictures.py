@@ -206,6 +206,9 @@ def save_checkpoint(folder, kind="idefics3"):
         # Gemma 4 does not scale its scores, and learns small gains instead.
         if kind == "gemma4" and "q_norm" in name:
             parameter *= 32**-0.5
+        # Its table of positions starts at one, which drowns the pixels.
+        if kind == "gemma4" and "position_embedding_table" in name:
+            parameter -= parameter.mean()
     # With these suppressed, a reply goes on until its limit, and is text.
     model.generation_config.suppress_tokens = [0, 1, *range(IMAGE, VOCABULARY)]
     model.save_pretrained(folder)
