@@ -8,7 +8,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export PYTHONPATH := $(CURDIR)/backend
 # Test processes share the cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+# `worksteal` keeps neighbouring tests in one process, which then exports their model only once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 FORMATTED = $(shell find runtime text simulator metal tests benchmarks -type f \
 	\( -name '*.cpp' -o -name '*.c' -o -name '*.h' -o -name '*.metal' \) 2>/dev/null)
 SANITIZED ?= tests/apple/test_selftest.py tests/compiler tests/int8 tests/operators \
