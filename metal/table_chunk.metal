@@ -31,7 +31,8 @@ struct SmallFloats {
 // half holds only integers. The constants allow for each step's rounding, so every level is exact.
 //
 // Leaving the levels up there saves an instruction, and costs a float sum of products its last four
-// bits. Only a float result would show that, so only then are they `Centered`.
+// bits. Only a float result would show that, so only then are they `Centered`. That subtraction
+// needs fast math off, or it could fold into the last step and skip its rounding.
 template <bool Centered>
 struct Iq4Levels {
   static constant constexpr int bits = 4;

@@ -76,7 +76,7 @@ def low_bit_linear(
     return Case(name, quantized, (_random(dtype, rows, depth),), (codes, scales, zeros), reference)
 
 
-def table_linear(name: str, rows: int) -> Case:
+def table_linear(name: str, dtype: torch.dtype, rows: int) -> Case:
     """The kernels compute a table's levels in half precision, where each rounding matters."""
     format = ggml.BLOCK_TYPES[name].format
     assert isinstance(format, Coded)
@@ -86,8 +86,8 @@ def table_linear(name: str, rows: int) -> Case:
 
     codes, scales = torch.randint(256, (70, 128)).byte(), torch.randint(120, 127, (70, 8))
     parts = (scales.char(), torch.rand(70, 1) / 1e4) if format.block else (scales.byte(),)
-    x = _random(torch.float32, rows, 256)
-    return Case(f"{name} linear, float32, M = {rows}", linear, (x,), (codes, *parts))
+    x = _random(dtype, rows, 256)
+    return Case(f"{name} linear, {_name(dtype)}, M = {rows}", linear, (x,), (codes, *parts))
 
 
 def linear(dtype: torch.dtype, rows: int) -> Case:
@@ -290,8 +290,9 @@ def cases() -> Iterator[Case]:
     yield low_bit_linear(4, torch.float16, 13)
     yield low_bit_linear(8, torch.float16, 40, largest_weight=0.005)  # its scales are subnormal
     yield low_bit_linear(5, torch.bfloat16, 70)
-    yield table_linear("IQ4_XS", 1)
-    yield table_linear("MXFP4", 1)
+    yield table_linear("IQ4_XS", torch.float32, 1)
+    yield table_linear("IQ4_XS", torch.float16, 1)  # its levels are not centered
+    yield table_linear("MXFP4", torch.float32, 1)
     yield linear(torch.float32, 70)
     yield integer_product(1100, 40)
     yield attention(torch.float32, 1, 700)
